@@ -1,0 +1,83 @@
+"""Every failure that chunkfs reports on purpose. The message is meant to be shown as it is."""
+
+from types import TracebackType
+
+
+class ChunkfsError(Exception):
+    """Base of all deliberate errors."""
+
+
+class SourceError(ChunkfsError):
+    """The source is damaged, unsupported or out of reach. Never means "absent".
+
+    Parsers know the cause but not the file, so they leave `where` out and a caller adds it with `blame`.
+    """
+
+    def __init__(self, cause: str, where: object = None) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.where = None if where is None else str(where)
+
+    def __str__(self) -> str:
+        return self.cause if self.where is None else f"{self.where}: {self.cause}"
+
+
+class AccessDeniedError(SourceError):
+    """The system, a server or our own confinement refuses access."""
+
+
+class SourceChangedError(SourceError):
+    """A file is no longer the version that an index or an earlier read came from."""
+
+
+class UnlistableError(SourceError):
+    """The store can fetch names that it is given but cannot list a folder."""
+
+
+class OptionError(ChunkfsError, ValueError):
+    """An option makes no sense, in itself or for this source."""
+
+
+class MountError(ChunkfsError):
+    """Mounting or unmounting failed for a reason other than the source."""
+
+
+class FuseUnavailableError(MountError):
+    """This machine cannot mount FUSE filesystems."""
+
+
+class blame:
+    """Context manager that names `where` in a SourceError which does not name a file yet."""
+
+    def __init__(self, where: object) -> None:
+        self._where = where
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if isinstance(error, SourceError) and error.where is None:
+            error.where = str(self._where)
+
+
+def as_source_error(error: Exception, where: object) -> SourceError:
+    """Whatever a decoder raised on a file's bytes, as an error that names the file."""
+    if not isinstance(error, SourceError):
+        cause = "not enough memory to decode it" if isinstance(error, MemoryError) else f"cannot be decoded ({error!r})"
+        wrapped = SourceError(cause, where)
+        wrapped.__cause__ = error
+        return wrapped
+    if error.where is None:
+        error.where = str(where)
+    return error
+
+
+def printable(text: object) -> str:
+    """Escape control characters and undecodable bytes, so that source text cannot drive a terminal or forge a log."""
+    return "".join(char if char.isprintable() else _escape(char) for char in str(text))
+
+
+def _escape(char: str) -> str:
+    if "\udc80" <= char <= "\udcff":  # how Python carries a byte of a file name that is not UTF-8
+        return f"\\x{ord(char) - 0xDC00:02x}"
+    return char.encode("unicode_escape").decode()

@@ -1,0 +1,131 @@
+"""JSON metadata as people save it, and checked access to its members."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from chunkfs.errors import SourceError, blame
+from chunkfs.limits import MAX_METADATA_BYTES, MAX_METADATA_DEPTH
+from chunkfs.storage import File
+
+T = TypeVar("T")
+
+
+def read_json(file: File) -> dict[str, Any]:
+    with blame(file):
+        return parse_json(file.read_all(MAX_METADATA_BYTES, "the metadata"))
+
+
+def parse_json(data: bytes) -> dict[str, Any]:
+    """A JSON object in UTF-8, -16 or -32, with or without a byte-order mark. NaN and Infinity are accepted."""
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")  # what Windows editors call ANSI
+    if not text.strip():
+        raise SourceError("is empty, but should hold JSON (incomplete copy?)")
+    try:
+        document = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise SourceError(f"is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}") from None
+    except ValueError:
+        raise SourceError("holds a number with thousands of digits") from None
+    except RecursionError:
+        raise _too_deep() from None
+    if not isinstance(document, dict):
+        raise SourceError(f"should hold a JSON object, not {_show(document)}")
+    check_depth(document)
+    return document
+
+
+def check_depth(value: object) -> None:
+    layer = [value]
+    for _ in range(MAX_METADATA_DEPTH + 1):
+        containers = (item.values() if isinstance(item, dict) else item for item in layer if _is_container(item))
+        layer = [inner for container in containers for inner in container]  # type: ignore[attr-defined]
+        if not layer:
+            return
+    raise _too_deep()
+
+
+def required(document: Mapping[str, Any], name: str, parse: Callable[[Any], T]) -> T:
+    """A member, checked by one of the parsers below: `required(scale, "size", list_of(integer, 3))`."""
+    value = document.get(name)
+    if value is None:
+        raise SourceError(f'"{name}" is missing')
+    try:
+        return parse(value)
+    except _MismatchError as mismatch:
+        raise SourceError(f'"{name}" should be {mismatch}, not {_show(value)}') from None
+
+
+def optional(document: Mapping[str, Any], name: str, parse: Callable[[Any], T]) -> T | None:
+    """Like `required`, but None if the member is missing or null."""
+    return None if document.get(name) is None else required(document, name, parse)
+
+
+def integer(value: Any) -> int:
+    """Also 64.0, which is how some languages write every number."""
+    if type(value) is int or (type(value) is float and value.is_integer() and abs(value) <= 2**53):
+        return int(value)
+    raise _MismatchError("a whole number")
+
+
+def number(value: Any) -> float:
+    if type(value) in (int, float) and abs(value) < 1e300 and math.isfinite(value):
+        return float(value)
+    raise _MismatchError("a number")
+
+
+def positive_number(value: Any) -> float:
+    if number(value) > 0:
+        return float(value)
+    raise _MismatchError("a number above 0")
+
+
+def text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    raise _MismatchError("a string")
+
+
+def keyword(value: Any) -> str:
+    """A name such as a type or an encoding, in which case does not matter."""
+    return text(value).strip().lower()
+
+
+def mapping(value: Any) -> dict[str, Any]:
+    if isinstance(value, dict):
+        return value
+    raise _MismatchError("an object")
+
+
+def list_of(parse: Callable[[Any], T], length: int | None = None) -> Callable[[Any], tuple[T, ...]]:
+    def parse_list(value: Any) -> tuple[T, ...]:
+        expected = "a list" if length is None else f"a list of {length}"
+        if not isinstance(value, list) or length not in (None, len(value)):
+            raise _MismatchError(expected)
+        try:
+            return tuple(map(parse, value))
+        except _MismatchError as mismatch:
+            raise _MismatchError(f"{expected}, each {mismatch}") from None
+
+    return parse_list
+
+
+class _MismatchError(SourceError):
+    """A value is not what the message describes. `required` words the full error."""
+
+
+def _is_container(value: object) -> bool:
+    return isinstance(value, dict | list | tuple)
+
+
+def _too_deep() -> SourceError:
+    return SourceError(f"is nested more than {MAX_METADATA_DEPTH} deep")
+
+
+def _show(value: object) -> str:
+    shown = json.dumps(value, default=repr)
+    return shown if len(shown) <= 60 else shown[:57] + "..."

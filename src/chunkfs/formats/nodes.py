@@ -1,0 +1,149 @@
+"""What a format makes of a source: a lazy tree of nodes. Only the view turns these into N5 paths and attributes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from chunkfs.errors import ChunkfsError
+from chunkfs.formats.volume import Volume
+from chunkfs.grid import Box, Vector
+from chunkfs.storage import Child, File, Place
+
+
+@dataclass(frozen=True, kw_only=True)
+class Level:
+    """A volume and its place in space. Each vector has one entry per axis of the volume, in the volume's order."""
+
+    volume: Volume
+    format: str
+    name: str  # what the source calls it
+    mtime: float  # of the file that describes it
+
+    # "c" is the channel axis and "t" time. A pyramid shows x, y and z first, whatever their order here.
+    axes: tuple[str, ...] | None = None
+    origin: Vector | None = None  # the source's own coordinates of index 0; zeros by default
+    extent: Box | None = None  # the part to show, in the source's coordinates; by default the whole volume
+
+    scale: tuple[float, ...] | None = None  # voxel size: in `units` if there are any, else relative; ones by default
+    units: tuple[str, ...] | None = None  # as the source spells them, "" where an axis has none; None if uncalibrated
+    base_scale: tuple[float, ...] | None = None  # the voxel that --crop counts in; by default the finest level's
+    translation: tuple[float, ...] | None = None  # the centre of the voxel at coordinate 0, if the source states it
+
+    dtype_is_guess: bool = False  # only the item size is known, so --dtype may replace it
+    metadata: Mapping[str, Any] = field(default_factory=dict)  # has no N5 meaning; shown under "chunkfs"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pyramid:
+    """Levels of one image, finest first. They appear as s0, s1, ..."""
+
+    levels: tuple[Level, ...]
+    is_labels: bool = False
+    max_id: int | None = None
+    warnings: tuple[str, ...] = ()
+    related: tuple[str, ...] = ()  # stores that belong to it but are mounted on their own, such as meshes
+    beside: "Group | None" = None  # its children appear next to the levels
+
+
+@dataclass(frozen=True, kw_only=True)
+class Array:
+    """An array that keeps its own path, axis order and attributes."""
+
+    level: Level
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blob:
+    """A plain file. `read(start, stop)` gives exactly that range of the content that `version` stands for."""
+
+    size: int
+    mtime: float
+    version: Hashable
+    read: Callable[[int, int], bytes]
+
+    @classmethod
+    def of_file(cls, file: File) -> "Blob":
+        return cls(size=file.size, mtime=file.stat.mtime, version=file, read=file.read)
+
+    @classmethod
+    def of_bytes(cls, data: bytes, mtime: float) -> "Blob":
+        return cls(size=len(data), mtime=mtime, version=hash(data), read=lambda start, stop: data[start:stop])
+
+    @classmethod
+    def of_error(cls, error: ChunkfsError, mtime: float = 0.0) -> "Blob":
+        """A file that may exist but cannot be read."""
+
+        def fail(start: int, stop: int) -> bytes:
+            raise error.with_traceback(None)
+
+        # Not empty, or the kernel would answer reads by itself.
+        return cls(size=1, mtime=mtime, version=error, read=fail)
+
+
+@dataclass(frozen=True)
+class Unopened:
+    """A folder that is opened only when someone looks inside. If that fails, it holds an error file."""
+
+    open: Callable[[], "Node"]
+    mtime: float
+
+
+class Group(ABC):
+    """A folder whose children are found on demand."""
+
+    format: str | None = None  # None for a plain folder, which is no container
+    mtime: float = 0.0
+    attributes: Mapping[str, Any] | None = None  # None: the group has no attributes.json
+    warnings: tuple[str, ...] = ()
+    holds_only_files: bool = False  # so whoever looks for arrays need not list it
+
+    @abstractmethod
+    def children(self) -> Iterable[Child]:
+        """In the order in which to show them."""
+
+    @abstractmethod
+    def child(self, name: str) -> "Node | None":
+        """None if provably absent. A SourceError makes the child a folder that holds an error file."""
+
+
+class FixedGroup(Group):
+    """A group whose children are known when it is opened."""
+
+    def __init__(
+        self,
+        format: str,
+        children: Mapping[str, "Node"],
+        mtime: float,
+        attributes: Mapping[str, Any] | None = None,
+        warnings: tuple[str, ...] = (),
+    ) -> None:
+        self.format = format
+        self.mtime = mtime
+        self.attributes = attributes
+        self.warnings = warnings
+        self._children = children
+
+    def children(self) -> Iterable[Child]:
+        return [Child(name, not isinstance(node, Blob)) for name, node in self._children.items()]
+
+    def child(self, name: str) -> "Node | None":
+        return self._children.get(name)
+
+
+Node = Pyramid | Array | Blob | Group | Unopened
+
+# Opens whatever is at a place. Each format is handed one, so that containers can hold other formats.
+Opener = Callable[[Place], Node]
+
+
+def is_valid_name(name: str) -> bool:
+    """Whether text found in a source can serve as one step of a path."""
+    if name in ("", ".", "..") or "/" in name or "\0" in name:
+        return False
+    try:
+        return len(name.encode(errors="surrogateescape")) <= 255
+    except UnicodeEncodeError:
+        return False

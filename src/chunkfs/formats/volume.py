@@ -1,0 +1,87 @@
+"""The Volume interface: a grid of chunks that can be found without decoding, and decoded one by one."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkfs.codecs import Bytes
+from chunkfs.errors import SourceError
+from chunkfs.grid import Box, Cell, Vector, cell_box, grid_shape
+from chunkfs.limits import MAX_CHUNK_BYTES, MAX_RANK, check_size
+from chunkfs.storage import File
+
+
+class Location(NamedTuple):
+    """Where a chunk is stored. Equal locations of one cell decode to equal voxels, so caches are keyed by them."""
+
+    file: File
+    start: int = 0
+    stop: int | None = None  # None: the whole file
+    detail: Hashable = None  # whatever else the format needs in `decode`
+
+
+@dataclass(frozen=True, kw_only=True)
+class Volume(ABC):
+    """An array stored as a regular grid of chunks that starts at index 0. Thread-safe.
+
+    Axes are in N5 order, and channels are just another axis. `dtype` may be any NumPy type of fixed size: the view
+    maps it to one that N5 has.
+
+    Subclasses are frozen dataclasses of hashable values, and keep indexes in the cache (`File.cached`). Metadata is
+    read again from time to time, and what was decoded stays valid exactly if the new volume equals the old.
+    """
+
+    shape: Vector
+    chunk_shape: Vector
+    dtype: np.dtype[Any]
+    fill: bytes | None = None  # one item of `dtype` that stands for absent chunks, unless that is zero
+
+    def __post_init__(self) -> None:
+        if not 1 <= len(self.shape) <= MAX_RANK or len(self.chunk_shape) != len(self.shape):
+            raise SourceError(f"the shape {list(self.shape)} and chunk shape {list(self.chunk_shape)} do not fit")
+        if not all(0 <= size < 1 << 63 for size in self.shape):
+            raise SourceError(f"the shape {list(self.shape)} is out of range")
+        if min(self.chunk_shape) < 1:
+            raise SourceError(f"the chunk shape {list(self.chunk_shape)} must be at least 1 on every axis")
+        check_size(f"a chunk of shape {list(self.chunk_shape)}", self.chunk_bytes, MAX_CHUNK_BYTES)
+
+    @property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunk_shape) * self.dtype.itemsize
+
+    @property
+    def grid(self) -> Box:
+        return Box.of(grid_shape(self.shape, self.chunk_shape))
+
+    def box(self, cell: Cell) -> Box:
+        """The voxels of a cell, clipped to the volume."""
+        return cell_box(cell, self.chunk_shape, self.shape)
+
+    @abstractmethod
+    def locate(self, cell: Cell) -> Location | None:
+        """Find a cell of the grid, reading at most indexes. None only if provably absent; in doubt, raise."""
+
+    @abstractmethod
+    def decode(self, cell: Cell, location: Location, data: Bytes) -> NDArray[Any]:
+        """Turn the bytes at `location`, which the caller has fetched, into voxels.
+
+        The result is indexed in N5 order and covers at least `box(cell)`; padding beyond that is ignored. Any strides
+        and byte order will do. Big-endian with the first axis fastest is served without a further copy.
+        """
+
+    @abstractmethod
+    def scan(self, cells: Box) -> Iterator[list[Cell] | SourceError]:
+        """Walk the stored cells by listing files and reading indexes, so that the cost follows what is stored.
+
+        Yields each cell once, in batches that follow the files. Cells outside `cells` may be left out. A file or
+        index that cannot be read yields its error, and the walk goes on. May raise UnlistableError.
+        """
+
+    @abstractmethod
+    def describe(self, cell: Cell | None = None) -> dict[str, str | int]:
+        """For people: "encoding", and "sharding" if any. With a cell, also its address, such as a block number."""

@@ -1,0 +1,77 @@
+"""Integer boxes and the chunk grids laid over them. Axes are in N5 order: the first varies fastest in memory."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+Vector = tuple[int, ...]
+Cell = tuple[int, ...]
+
+
+class Box(NamedTuple):
+    """From `start` up to but not including `stop`, in voxels or in cells."""
+
+    start: Vector
+    stop: Vector
+
+    @classmethod
+    def of(cls, shape: Vector) -> "Box":
+        return cls((0,) * len(shape), tuple(shape))
+
+    @property
+    def shape(self) -> Vector:
+        return tuple([max(0, stop - start) for start, stop in zip(self.start, self.stop, strict=True)])
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def holds(self, point: Vector) -> bool:
+        return all(start <= at < stop for start, at, stop in zip(self.start, point, self.stop, strict=True))
+
+    def intersect(self, other: "Box") -> "Box":
+        return Box(tuple(map(max, self.start, other.start)), tuple(map(min, self.stop, other.stop)))
+
+    def shift(self, by: Vector) -> "Box":
+        return Box(add(self.start, by), add(self.stop, by))
+
+    def cells(self, chunk_shape: Vector) -> "Box":
+        """The box of grid cells that this box of voxels touches."""
+        if not self.size:
+            return Box.of((0,) * len(chunk_shape))
+        first = tuple([start // step for start, step in zip(self.start, chunk_shape, strict=True)])
+        return Box(first, grid_shape(self.stop, chunk_shape))
+
+    def points(self) -> Iterator[Vector]:
+        """Every point, last axis fastest."""
+        return itertools.product(*map(range, self.start, self.stop))
+
+    def slices(self, origin: Vector) -> tuple[slice, ...]:
+        """Where this box lies in an array whose first element is at `origin`."""
+        return tuple([slice(a - zero, b - zero) for a, b, zero in zip(self.start, self.stop, origin, strict=True)])
+
+
+def add(a: Vector, b: Vector) -> Vector:
+    return tuple([x + y for x, y in zip(a, b, strict=True)])
+
+
+def negate(vector: Vector) -> Vector:
+    return tuple([-x for x in vector])
+
+
+def grid_shape(shape: Vector, chunk_shape: Vector) -> Vector:
+    return tuple([-(-size // step) for size, step in zip(shape, chunk_shape, strict=True)])
+
+
+def cell_box(cell: Cell, chunk_shape: Vector, shape: Vector) -> Box:
+    """The voxels of one cell, clipped to the array."""
+    start = tuple([index * step for index, step in zip(cell, chunk_shape, strict=True)])
+    return Box(start, tuple([min(at + step, size) for at, step, size in zip(start, chunk_shape, shape, strict=True)]))
+
+
+def parse_index(name: str) -> int | None:
+    """The number that `name` spells canonically: `1`, but not `01`, `+1` or other scripts' digits."""
+    if name.isascii() and name.isdigit() and len(name) <= 20 and (name[0] != "0" or name == "0"):
+        return int(name)
+    return None

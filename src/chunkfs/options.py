@@ -1,0 +1,169 @@
+"""What a user can ask for, checked as far as it can be without the source. Light to import: `--help` needs it."""
+
+import math
+import operator
+import os
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields
+from typing import Any, Self, TypeVar
+
+from chunkfs.errors import OptionError
+
+T = TypeVar("T")
+
+ORIGINS = ("data", "zero")
+CHANNELS = ("split", "axis")
+DIALECTS = ("all", "n5-viewer", "bigcat", "cosem")
+
+Range = tuple[int | None, int | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ViewOptions:
+    """How the tree presents the source. Vectors are x first. Values may also be spelled as on the command line."""
+
+    block_size: tuple[int, ...] | None = None
+    origin: str = "data"
+    crop: tuple[Range, ...] | None = None
+    channels: str = "split"
+    dialect: str = "all"
+    resolution: tuple[float, ...] | None = None
+    unit: str | None = None
+    dtype: str | None = None
+    max_id: int | None = None
+
+    def __post_init__(self) -> None:
+        _parse(self, "block_size", lambda value: _each(value, _positive), "N or X,Y,Z, in whole numbers above 0")
+        _parse(self, "crop", lambda value: _each(value, _range), "x0:x1,y0:y1,z0:z1, in whole numbers")
+        _parse(self, "resolution", lambda value: _each(value, _length), "X,Y,Z, in numbers above 0")
+        _parse(self, "max_id", _label, "a whole number from 0 to 2^64 - 1")
+        _parse(self, "dtype", _dtype_name, "a NumPy type such as float32")
+        for name, choices in (("origin", ORIGINS), ("channels", CHANNELS), ("dialect", DIALECTS)):
+            if getattr(self, name) not in choices:
+                raise OptionError(f"--{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
+        for start, stop in self.crop or ():
+            if start is not None and stop is not None and start >= stop:
+                raise OptionError(f"--crop is empty: {start}:{stop} holds no voxel (the end is exclusive)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AccessOptions:
+    """How the source is reached, and what may be spent on it."""
+
+    cache_size: int = 512 << 20
+    ttl: float = 60.0
+    threads: int | None = None  # for decoding; by default, the CPUs that this job may use
+    prefetch: bool = True
+    allow_outside: bool = False
+    signed: bool = False
+    endpoint: str | None = None
+    forbidden_is_absent: bool = False
+    timeout: float = 30.0
+
+    # Set by the commands, not by the user.
+    shared: bool = False  # others can read the tree, so it must not lead out of the source
+    mountpoint: str | None = None
+
+    def __post_init__(self) -> None:
+        _parse(self, "cache_size", _byte_count, "a size such as 64M or 2G")
+        _parse(self, "ttl", _seconds, "a number of seconds, 0 or more")
+        _parse(self, "threads", _positive, "a whole number above 0")
+        _parse(self, "timeout", _length, "a number of seconds above 0")
+
+
+@dataclass(frozen=True)
+class TreeSpec:
+    """All that it takes to open the same tree in another process."""
+
+    source: str
+    view: ViewOptions
+    access: AccessOptions
+
+    @classmethod
+    def of(cls, source: str | bytes | os.PathLike[str], **options: Any) -> Self:
+        """Sort keyword options into their two kinds. None stands for the default."""
+        view_names = {field.name for field in fields(ViewOptions)}
+        unknown = options.keys() - view_names - {field.name for field in fields(AccessOptions)}
+        if unknown:
+            raise TypeError(f"unknown option {min(unknown)!r}")
+        given = {name: value for name, value in options.items() if value is not None}
+        view = {name: given.pop(name) for name in view_names & given.keys()}
+        return cls(normalise_source(source), ViewOptions(**view), AccessOptions(**given))
+
+
+def normalise_source(source: str | bytes | os.PathLike[str]) -> str:
+    """A URL or an absolute path, without Neuroglancer's format prefix: formats are recognised by content."""
+    text = re.sub(r"^(precomputed|n5|zarr[23]?)://", "", os.fsdecode(source)).removeprefix("file://")
+    if not text:
+        raise OptionError("SOURCE is empty")
+    return text if is_url(text) else os.path.join(os.getcwd(), text) if text[0] != "/" else text
+
+
+def is_url(source: str) -> bool:
+    return re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", source) is not None
+
+
+def _parse(options: object, name: str, parse: Callable[[Any], object], expected: str) -> None:
+    value = getattr(options, name)
+    if value is not None:
+        try:
+            object.__setattr__(options, name, parse(value))
+        except (TypeError, ValueError, OverflowError):
+            raise OptionError(f"--{name.replace('_', '-')} must be {expected}, not {value!r}") from None
+
+
+def _each(value: Any, parse: Callable[[Any], T]) -> tuple[T, ...]:
+    items = value.split(",") if isinstance(value, str) else value if isinstance(value, Iterable) else [value]
+    parsed = tuple(map(parse, items))
+    return _require(parsed, bool(parsed))
+
+
+def _require(value: T, holds: bool) -> T:
+    if not holds:
+        raise ValueError(value)
+    return value
+
+
+def _whole(value: Any) -> int:
+    return int(value) if isinstance(value, str) else operator.index(value)
+
+
+def _positive(value: Any) -> int:
+    return _require(_whole(value), _whole(value) > 0)
+
+
+def _label(value: Any) -> int:
+    return _require(_whole(value), 0 <= _whole(value) < 1 << 64)
+
+
+def _length(value: Any) -> float:
+    return _require(float(value), 0 < float(value) < math.inf)
+
+
+def _seconds(value: Any) -> float:
+    return _require(float(value), 0 <= float(value) < math.inf)
+
+
+def _range(value: Any) -> Range:
+    if isinstance(value, slice):
+        value = _require((value.start, value.stop), value.step in (None, 1))
+    start, stop = [end.strip() or None for end in value.split(":")] if isinstance(value, str) else value
+    return None if start is None else _whole(start), None if stop is None else _whole(stop)
+
+
+def _byte_count(value: Any) -> int:
+    if not isinstance(value, str):
+        return _require(_whole(value), _whole(value) >= 0)
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)(?:i?b)?", value.strip().lower())
+    if match is None:
+        raise ValueError(value)
+    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+
+
+def _dtype_name(value: Any) -> str:
+    import numpy as np
+
+    dtype = np.dtype(value)
+    _require(dtype, not dtype.hasobject and dtype.itemsize > 0 and dtype.subdtype is None)
+    return value if isinstance(value, str) else _require(dtype.str, dtype.names is None)

@@ -1,0 +1,9 @@
+from hypothesis import HealthCheck, settings
+
+pytest_plugins = ["support.mounts"]
+
+# The same examples on every run, and no deadline: a busy machine must not fail a test.
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
