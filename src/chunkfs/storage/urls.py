@@ -1,0 +1,87 @@
+"""URLs as people paste them, and as messages may show them. No I/O, and light to import."""
+
+import posixpath
+import re
+from typing import NamedTuple
+from urllib.parse import quote, unquote, urlsplit
+
+from chunkfs.errors import SourceError
+
+BUCKET_SCHEMES = ("s3", "gs")
+_PORTS = {"http": 80, "https": 443}
+
+_SCHEMES = re.compile(r"(?:[A-Za-z][A-Za-z0-9+.-]*://)+")
+_HOST_AND_PORT = re.compile(r"(\[[^\]]*\]|[^:]*)(:[0-9]*)?")
+_BUCKET_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
+_ESCAPED_IN_MESSAGES = str.maketrans({"%": "%25", "?": "%3F", "#": "%23"})
+
+
+class Site(NamedTuple):
+    """All of a URL but its path: a server and what lets us in, or a bucket."""
+
+    scheme: str
+    host: str  # with its port, unless that is the scheme's default
+    login: str = ""  # user:password, unescaped
+    query: str = ""  # escaped; taken for a token, and sent with every request
+
+    def __repr__(self) -> str:
+        return f"{self.scheme}://{self.host}"
+
+    def show(self, key: str) -> str:
+        """A URL for the key that is easy to read, holds no secret, and parses back to the same key."""
+        return f"{self}{key if self.scheme in BUCKET_SCHEMES else key.translate(_ESCAPED_IN_MESSAGES)}"
+
+
+def redact(source: str) -> str:
+    """`source` without the user, password, query and fragment that a URL may carry. A path is left as it is."""
+    schemes = _SCHEMES.match(source)
+    if schemes is None:
+        return source
+    rest = source[schemes.end() :]
+    authority = re.split("[/?#]", rest)[0]
+    if not _HOST_AND_PORT.fullmatch(authority.rpartition("@")[2]):  # a password with an unescaped /, ? or #
+        rest = rest.rpartition("@")[2]
+    else:
+        rest = rest[authority.rfind("@") + 1 :]
+    return schemes[0] + re.split("[?#]", rest)[0]
+
+
+def parse_url(url: str) -> tuple[Site, str]:
+    """The site and the key. A bucket's key is taken literally, as the clouds' own tools take it."""
+    scheme, _, rest = url.partition("://")
+    scheme = scheme.lower()
+    if scheme in (*BUCKET_SCHEMES, "gcs"):
+        bucket, _, path = rest.partition("/")
+        if not _BUCKET_NAME.fullmatch(bucket):
+            raise SourceError(f"does not start with a bucket name, as in {scheme}://BUCKET/PATH", redact(url))
+        return Site(scheme.replace("gcs", "gs"), bucket), _normalise(path)
+    if scheme not in _PORTS:
+        raise SourceError(f"{scheme}:// is not supported; use a path, http://, https://, s3:// or gs://", redact(url))
+    try:
+        parts = urlsplit(url)
+        name, port = (parts.hostname or "").encode("idna").decode(), parts.port
+    except ValueError:
+        name = ""
+    if not re.fullmatch(r"[\w.:-]+", name):
+        raise SourceError("has no valid host and port (in a password, write / ? # as %2F %3F %23)", redact(url))
+    host = (f"[{name}]" if ":" in name else name) + ("" if port in (None, _PORTS[scheme]) else f":{port}")
+    login = f"{_unescape(parts.username or '')}:{_unescape(parts.password or '')}" if "@" in parts.netloc else ""
+    return Site(scheme, host, login, tidy(parts.query)), _normalise(_unescape(parts.path))
+
+
+def escape(key: str) -> str:
+    """A key as the path of a request. Even + is escaped, since S3 would take it for a space."""
+    return quote(key, errors="surrogateescape")
+
+
+def tidy(target: str) -> str:
+    """Escape what a request line cannot hold, and leave alone what is escaped already."""
+    return quote(target, safe="%/:?@!$&'()*+,;=[]", errors="surrogateescape")
+
+
+def _unescape(text: str) -> str:
+    return unquote(text, errors="surrogateescape")
+
+
+def _normalise(path: str) -> str:
+    return posixpath.normpath("/" + path.lstrip("/"))
