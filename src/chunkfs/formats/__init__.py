@@ -14,6 +14,7 @@ FORMATS = (
     "precomputed",
     "n5",
     "blosc2",
+    "zarr",
 )
 
 

@@ -1,0 +1,137 @@
+"""Zarr arrays as volumes: one chunk in each file, or many in a shard."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from operator import floordiv, mod, mul
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkfs.codecs import Bytes
+from chunkfs.errors import SourceError
+from chunkfs.formats.volume import Location, Volume
+from chunkfs.formats.zarr.chains import Chain, Shard, ShardIndex
+from chunkfs.formats.zarr.keys import Keys
+from chunkfs.formats.zarr.metadata import ArrayMetadata
+from chunkfs.grid import Box, Cell
+from chunkfs.storage import File, Place
+
+_SHARDS_AT_ONCE = 16
+_CELLS_AT_ONCE = 1 << 16
+
+
+def open_volume(folder: Place, array: ArrayMetadata) -> Volume:
+    common: dict[str, Any] = {"shape": array.shape, "dtype": array.dtype, "fill": array.fill, "keys": array.keys}
+    layout = array.chain.layout
+    if isinstance(layout, Shard) and not array.chain.steps:
+        return ShardedVolume(folder=folder, chunk_shape=layout.inner.layout.shape, shard=layout, **common)
+    # A shard that is compressed as a whole can only be read as a whole, so it counts as one chunk.
+    return PlainVolume(folder=folder, chunk_shape=layout.shape, chain=array.chain, **common)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlainVolume(Volume):
+    folder: Place
+    keys: Keys
+    chain: Chain
+
+    def locate(self, cell: Cell) -> Location | None:
+        file = self.keys.find(self.folder, cell)
+        if file is None:
+            return None
+        if file.size > self.chain.encoded_size:
+            raise SourceError(f"has {file.size:,} bytes, but a chunk needs at most {self.chain.encoded_size:,}", file)
+        return Location(file)
+
+    def decode(self, cell: Cell, location: Location, data: Bytes) -> NDArray[Any]:
+        return self.chain.decode(data)
+
+    def scan(self, cells: Box) -> Iterator[list[Cell] | SourceError]:
+        return self.keys.scan(self.folder, cells.intersect(self.grid))
+
+    def describe(self, cell: Cell | None = None) -> dict[str, str | int]:
+        return {"encoding": str(self.chain)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardedVolume(Volume):
+    folder: Place
+    keys: Keys
+    shard: Shard
+
+    def locate(self, cell: Cell) -> Location | None:
+        counts = self.shard.counts
+        file = self.keys.find(self.folder, tuple(map(floordiv, cell, counts)))
+        if file is None:
+            return None
+        try:
+            found = self._index(file).find(tuple(map(mod, cell, counts)))
+        except SourceError as error:
+            error.where = error.where or str(file)
+            raise
+        return None if found is None else Location(file, *found)
+
+    def decode(self, cell: Cell, location: Location, data: Bytes) -> NDArray[Any]:
+        return self.shard.inner.decode(data)
+
+    def scan(self, cells: Box) -> Iterator[list[Cell] | SourceError]:
+        cells = cells.intersect(self.grid)
+        for found in self.keys.scan(self.folder, cells.cells(self.shard.counts)):
+            if isinstance(found, SourceError):
+                yield found
+                continue
+            for start in range(0, len(found), _SHARDS_AT_ONCE):
+                shards = found[start : start + _SHARDS_AT_ONCE]
+                for shard, index in zip(shards, self.folder.store.map(self._index_or_error, shards), strict=True):
+                    if isinstance(index, SourceError):
+                        yield index
+                    elif index is not None:
+                        yield from self._stored_cells(shard, index, cells)
+
+    def describe(self, cell: Cell | None = None) -> dict[str, str | int]:
+        counts, end = self.shard.counts, "start" if self.shard.index_at_start else "end"
+        description: dict[str, str | int] = {
+            "encoding": str(self.shard.inner),
+            "sharding": f"{'x'.join(map(str, counts))} chunks, index at the {end}",
+        }
+        if cell is not None:  # in Zarr's axis order, as in the file's name
+            description["shard"] = str(list(map(floordiv, cell, counts))[::-1])
+            description["inner chunk"] = str(list(map(mod, cell, counts))[::-1])
+        return description
+
+    @cached_property
+    def _index_tag(self) -> str:
+        return repr(self.shard)  # a string remembers its hash
+
+    def _index(self, file: File) -> ShardIndex:
+        index = file.cached(self._index_tag, self._load_index, file)
+        if isinstance(index, str):
+            raise SourceError(index, file)
+        return index
+
+    def _load_index(self, file: File) -> ShardIndex | str:
+        """Damage comes back as its cause, to be cached: every cell of the shard will ask. A failed read is not kept."""
+        try:
+            return self.shard.parse_index(file.read(*self.shard.index_range(file.size)), file.size)
+        except SourceError as error:
+            if error.where is not None:
+                raise
+            return error.cause
+
+    def _index_or_error(self, shard: Cell) -> ShardIndex | SourceError | None:
+        try:
+            file = self.keys.find(self.folder, shard)
+            return None if file is None else self._index(file)
+        except SourceError as error:
+            return error
+
+    def _stored_cells(self, shard: Cell, index: ShardIndex, cells: Box) -> Iterator[list[Cell]]:
+        corner = tuple(map(mul, shard, self.shard.counts))
+        inside = cells.intersect(Box.of(self.shard.counts).shift(corner))
+        stored = index.stored(inside.slices(corner))
+        positions = np.flatnonzero(stored)
+        for start in range(0, len(positions), _CELLS_AT_ONCE):
+            found = np.transpose(np.unravel_index(positions[start : start + _CELLS_AT_ONCE], stored.shape))
+            yield list(map(tuple, (found + inside.start).tolist()))

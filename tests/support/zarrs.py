@@ -1,0 +1,73 @@
+"""Zarr arrays and OME-Zarr images from zarr-python and tensorstore. Arrays and shapes are in N5 order, x first."""
+
+import warnings
+
+import numpy as np
+import tensorstore as ts
+import zarr
+
+
+def write_zarr(path, array_xyz, *, chunk, shard=None, version=3, fill=None, axes=None, attributes=None, **options):
+    """Write with zarr-python, which leaves out chunks that hold only `fill`. `options` go to `zarr.create_array`."""
+    if fill is not None:
+        options["fill_value"] = fill
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about types and codecs that the format has not standardised
+        stored = zarr.create_array(
+            str(path),
+            shape=array_xyz.shape[::-1],
+            dtype=array_xyz.dtype,
+            chunks=_reversed(chunk, array_xyz.ndim),
+            shards=None if shard is None else _reversed(shard, array_xyz.ndim),
+            zarr_format=version,
+            dimension_names=None if axes is None else list(axes)[::-1],
+            attributes=attributes,
+            **options,
+        )
+        stored[...] = array_xyz.T
+    return path
+
+
+def write_with_tensorstore(path, array_xyz, metadata, *, version=3):
+    """`metadata` is as in zarr.json or .zarray, so in Zarr's axis order. The shape and type are filled in."""
+    driver = "zarr3" if version == 3 else "zarr"
+    spec = {"driver": driver, "kvstore": {"driver": "file", "path": f"{path}/"}, "metadata": metadata}
+    stored = ts.open(spec, create=True, shape=array_xyz.shape[::-1], dtype=array_xyz.dtype).result()
+    stored.write(np.ascontiguousarray(array_xyz.T)).result()
+    return path
+
+
+def write_group(path, attributes=None, *, version=3):
+    zarr.create_group(str(path), zarr_format=version, attributes=attributes)
+    return path
+
+
+def write_ome_group(path, attributes, *, version=3):
+    """OME-Zarr 0.5 in Zarr 3, or 0.4 in Zarr 2."""
+    return write_group(path, {"ome": {"version": "0.5", **attributes}} if version == 3 else attributes, version=version)
+
+
+def write_ome_zarr(
+    path, levels, *, axes="xyz", scales=None, unit="micrometer", chunk=8, version=3, extra=(), **options
+):
+    """An image whose level i is the array `levels[i]`, with voxels of size `scales[i]`: by default, 2**i in space."""
+    kinds = {"c": {"type": "channel"}, "t": {"type": "time", "unit": "second"}}
+    space = {"type": "space", "unit": unit} if unit else {"type": "space"}
+    scales = scales or [[2**index if axis in "xyz" else 1 for axis in axes] for index in range(len(levels))]
+    multiscale = {
+        **({"version": "0.4"} if version == 2 else {}),
+        "axes": [{"name": axis, **kinds.get(axis, space)} for axis in reversed(axes)],
+        "datasets": [
+            {"path": str(index), "coordinateTransformations": [{"type": "scale", "scale": list(scale)[::-1]}]}
+            for index, scale in enumerate(scales)
+        ],
+    }
+    write_ome_group(path, {"multiscales": [multiscale], **dict(extra)}, version=version)
+    naming = {"axes": axes} if version == 3 else {"chunk_key_encoding": {"name": "v2", "separator": "/"}}
+    for index, level in enumerate(levels):
+        write_zarr(path / str(index), level, chunk=chunk, version=version, **naming, **options)
+    return path
+
+
+def _reversed(shape, rank):
+    return (shape,) * rank if isinstance(shape, int) else tuple(shape)[::-1]
