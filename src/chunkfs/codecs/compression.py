@@ -1,5 +1,6 @@
 """General-purpose decompression that refuses damaged input and never produces more than it is allowed to."""
 
+import re
 import struct
 import zlib
 from collections.abc import Callable
@@ -10,6 +11,8 @@ from chunkfs.errors import SourceError
 
 GZIP_MAGIC = b"\x1f\x8b"
 _DEFLATE_MAX_RATIO = 1032
+_LZ4_MAX_RATIO = 255
+_NOT_ZERO = re.compile(rb"[^\0]")
 
 
 def decompress(name: str, data: Bytes, limit: int) -> Bytes:
@@ -33,36 +36,51 @@ def _too_large(name: str, limit: int) -> SourceError:
 
 def _streams(new_decoder: Callable[[], Any], data: Bytes, limit: int) -> Bytes:
     """Decode streams that follow one another, with a decoder in the style of the standard library."""
-    output = bytearray()
-    while len(data) and len(output) <= limit:
+    view, position, step = memoryview(data), 0, len(data)
+    parts: list[bytes] = []
+    room = limit + 1
+    while position < len(view) and room:
         decoder = new_decoder()
-        output += decoder.decompress(data, limit + 1 - len(output))
-        if not decoder.eof and len(output) <= limit:
-            raise ValueError("the stream is cut short")
-        data = (decoder.unused_data or b"").lstrip(b"\0")  # gzip and xz allow zeros after a stream
-    return output
+        while not decoder.eof and room:
+            piece = view[position : position + step]
+            if not piece:
+                raise ValueError("the stream is cut short")
+            if part := decoder.decompress(piece, room):
+                parts.append(part)
+            room -= len(part)
+            position += len(piece) - len(decoder.unused_data or b"")
+            step *= 2
+        # Decoders copy the input that they do not use, which would make a run of tiny streams quadratic.
+        step = 256
+        following = _NOT_ZERO.search(view, position)  # gzip and xz allow zeros after a stream
+        position = following.start() if following else len(view)
+    return b"".join(parts)
 
 
 def _deflate(data: Bytes, limit: int) -> Bytes:
     """gzip or zlib, told apart by content, since writers mislabel them."""
+    output = _single_deflate_stream(data, limit)
+    return output or _streams(lambda: zlib.decompressobj(wbits=32 + zlib.MAX_WBITS), data, limit)
+
+
+def _single_deflate_stream(data: Bytes, limit: int) -> Bytes | None:
+    """The usual case through libdeflate, which is twice as fast as zlib. None leaves the verdict to zlib."""
     import deflate
 
-    # libdeflate is twice as fast as zlib, but needs the size and silently stops after one stream.
+    is_gzip = data[:2] == GZIP_MAGIC
+    possible = min(limit, len(data) * _DEFLATE_MAX_RATIO)
+    size = int.from_bytes(data[-4:], "little") if is_gzip else possible
+    if not 0 < size <= possible:
+        return None
     try:
-        if data[:2] == GZIP_MAGIC:
-            size = int.from_bytes(data[-4:], "little")
-            if 0 < size <= min(limit, len(data) * _DEFLATE_MAX_RATIO):
-                output: Bytes = deflate.gzip_decompress(data, size)
-                trailer = None if len(output) == limit else struct.pack("<II", deflate.crc32(output), len(output))
-                if trailer is None or bytes(data).find(trailer) == len(data) - 8:
-                    return output
-        elif 0 < limit <= len(data) * _DEFLATE_MAX_RATIO:
-            output = deflate.zlib_decompress(data, limit)
-            if len(output) == limit:
-                return output
+        output: Bytes = (deflate.gzip_decompress if is_gzip else deflate.zlib_decompress)(data, size)
     except deflate.DeflateError:
-        pass  # zlib either copes or says what is wrong
-    return _streams(lambda: zlib.decompressobj(wbits=32 + zlib.MAX_WBITS), data, limit)
+        return None
+    # libdeflate silently stops after one stream, so make sure that this stream's trailer is what ends the data.
+    trailer = struct.pack("<II", deflate.crc32(output), size) if is_gzip else struct.pack(">I", deflate.adler32(output))
+    if len(output) == limit:  # complete in any case, which spares the search
+        return output if data[-len(trailer) :] == trailer else None
+    return output if bytes(data).find(trailer) == len(data) - len(trailer) else None
 
 
 def _bzip2(data: Bytes, limit: int) -> Bytes:
@@ -82,7 +100,12 @@ def _zstd(data: Bytes, limit: int) -> Bytes:
     import imagecodecs
 
     # Given a buffer, zstd's one-shot call takes several frames, needs no content size, and rejects a cut-off frame.
-    return _decode_into(imagecodecs.zstd_decode, data, limit)
+    try:
+        return _decode_into(imagecodecs.zstd_decode, data, limit)
+    except imagecodecs.ZstdError as error:
+        if "too small" in str(error):
+            raise _too_large("zstd", limit) from None
+        raise
 
 
 def _brotli(data: Bytes, limit: int) -> Bytes:
@@ -102,6 +125,8 @@ def _blosc(data: Bytes, limit: int) -> Bytes:
     """One Blosc1 chunk. imagecodecs has snappy, which the blosc2 package lacks."""
     import imagecodecs
 
+    if len(data) < 16:
+        raise ValueError("its header is cut short")
     size, _, stored = struct.unpack_from("<III", data, 4)
     if not 16 <= stored <= len(data):  # the C library would trust this length
         raise ValueError(f"its header claims {stored:,} bytes but there are {len(data):,}")
@@ -114,7 +139,11 @@ def _lz4_block(data: Bytes, limit: int) -> Bytes:
     """A bare block, with no frame and no size."""
     import lz4.block
 
-    return lz4.block.decompress(data, uncompressed_size=limit)  # type: ignore[no-any-return]
+    size = min(limit, len(data) * _LZ4_MAX_RATIO, (1 << 31) - 1)
+    try:
+        return lz4.block.decompress(data, size)  # type: ignore[no-any-return]
+    except lz4.block.LZ4BlockError:  # the library cannot tell the two causes apart
+        raise ValueError(f"it is corrupt, or expands to more than the {limit:,} bytes expected") from None
 
 
 def _lz4_frame(data: Bytes, limit: int) -> Bytes:
