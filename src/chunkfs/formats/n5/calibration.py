@@ -1,0 +1,150 @@
+"""Where an N5 dataset lies in space, according to the viewers' conventions. What makes no sense is ignored."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from chunkfs.errors import SourceError
+from chunkfs.formats.metadata import integer, list_of, mapping, number, optional, positive_number, text
+
+T = TypeVar("T")
+Attributes = Mapping[str, Any]
+Numbers = tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """The fields of a Level that go by the same names."""
+
+    axes: tuple[str, ...] | None = None
+    scale: Numbers | None = None
+    units: tuple[str, ...] | None = None
+    base_scale: Numbers | None = None
+    translation: Numbers | None = None
+
+
+@dataclass(frozen=True)
+class _Voxel:
+    """What one set of attributes says of a voxel."""
+
+    size: Numbers
+    units: tuple[str, ...] | None = None
+    centre: Numbers | None = None
+    is_own: bool = False  # the size is this level's, and not the finest level's
+
+
+def level_number(name: str) -> int | None:
+    """To viewers, a pyramid is any group of datasets named s0, s1, ..."""
+    return int(name[1:]) if re.fullmatch(r"s[0-9]{1,2}", name) else None
+
+
+def calibrate(rank: int, own: Attributes, level: int | None, group: Attributes, finest: Attributes) -> Calibration:
+    """`group` and `finest` are the attributes of the pyramid and its s0. They are empty if there is no such thing."""
+    axes = _axes(own, rank) or _axes(finest, rank) or _axes(group, rank)
+    voxel = _voxel(own, rank, axes)
+    base = _voxel(finest, rank, axes) or _voxel(group, rank, axes)
+    factors = _stated_factors(own, group, level, rank)
+
+    if voxel and base and level and voxel.units == base.units and voxel.size != base.size:
+        # Some writers give each level its own size, where viewers expect the finest level's.
+        if factors is None:
+            return Calibration(axes, voxel.size, voxel.units, base.size, voxel.centre)
+        if all(map(math.isclose, voxel.size, _times(base.size, factors))):
+            voxel = replace(voxel, is_own=True)
+    if voxel and voxel.is_own:
+        base_size = tuple([size / factor for size, factor in zip(voxel.size, factors or (1,) * rank, strict=True)])
+        return Calibration(axes, voxel.size, voxel.units, base_size, voxel.centre)
+
+    factors = factors or _guessed_factors(own, finest, level or 0, rank)
+    if voxel is None:
+        voxel = _inherited(base, factors) if base else _Voxel((1.0,) * rank)
+    return Calibration(axes, _times(voxel.size, factors), voxel.units, voxel.size, voxel.centre)
+
+
+def _voxel(attributes: Attributes, rank: int, axes: tuple[str, ...] | None) -> _Voxel | None:
+    """The first convention that applies, in the order in which Fiji and Paintera try them."""
+    transform = _transform(attributes)
+    if size := _get(transform, "scale", list_of(positive_number, rank)):
+        centre = _get(transform, "translate", list_of(number, rank))
+        return _Voxel(size, _units(transform, rank, axes), centre, is_own=True)
+    pixel = _get(attributes, "pixelResolution", mapping) or {"dimensions": attributes.get("pixelResolution")}
+    if size := _vector(pixel, "dimensions", positive_number, rank, 1.0):
+        return _Voxel(size, _units(pixel if "unit" in pixel else attributes, rank, axes))
+    size = _vector(attributes, "resolution", positive_number, rank, 1.0)
+    centre = _vector(attributes, "offset", number, rank, 0.0)
+    if size:
+        return _Voxel(size, _units(attributes, rank, axes), centre)
+    return _Voxel((1.0,) * rank, None, centre) if centre else None
+
+
+def _inherited(base: _Voxel, factors: Numbers) -> _Voxel:
+    """A coarser level shares the corner of the finest, so the centre of its first voxel lies further in."""
+    if base.centre is None:
+        return base
+    shifted = [at + size * (factor - 1) / 2 for at, size, factor in zip(base.centre, base.size, factors, strict=True)]
+    return replace(base, centre=tuple(shifted))
+
+
+def _transform(attributes: Attributes) -> Attributes:
+    """The COSEM transform, with its lists in N5 order."""
+    transform = _get(attributes, "transform", mapping) or {}
+    if "F" in (transform.get("ordering"), transform.get("order")):
+        return transform
+    return {name: value[::-1] for name, value in transform.items() if isinstance(value, list)}
+
+
+def _axes(attributes: Attributes, rank: int) -> tuple[str, ...] | None:
+    for holder in (_transform(attributes), attributes):
+        names = _get(holder, "axes", list_of(text, rank))
+        if names and all(names) and len(set(names)) == rank:
+            return names
+    return None
+
+
+def _units(holder: Attributes, rank: int, axes: tuple[str, ...] | None) -> tuple[str, ...]:
+    if units := _get(holder, "units", list_of(text, rank)):
+        return units
+    unit = _get(holder, "unit", text) or ""  # a length, so it is not for channels or time
+    is_spatial = [name not in ("c", "t") for name in axes] if axes else [axis < 3 for axis in range(rank)]
+    return tuple([unit if spatial else "" for spatial in is_spatial])
+
+
+def _stated_factors(own: Attributes, group: Attributes, level: int | None, rank: int) -> Numbers | None:
+    candidates = [own.get("downsamplingFactors")]
+    for table in (group.get("scales"), group.get("downsamplingFactors")):
+        if level is not None and isinstance(table, list):
+            candidates += table[level : level + 1]
+    parsed = (_vector({"factors": factors}, "factors", positive_number, rank, 1.0) for factors in candidates)
+    return next(filter(None, parsed), None)
+
+
+def _guessed_factors(own: Attributes, finest: Attributes, level: int, rank: int) -> Numbers:
+    """Viewers take sN to be 2^N times coarser. So do we, unless the shapes say otherwise."""
+    shape, full_shape = (_get(attributes, "dimensions", list_of(integer, rank)) for attributes in (own, finest))
+    if not shape or not full_shape or not 0 < min(shape + full_shape) <= max(shape + full_shape) < 1 << 63:
+        return tuple([2.0**level if axis < 3 else 1.0 for axis in range(rank)])
+
+    def factor(size: int, full: int) -> float:
+        fitting = (2**power for power in range(level, -1, -1) if size in (full >> power, -(-full >> power)))
+        return 1.0 if size == full else float(next(fitting, max(1, round(full / size))))
+
+    return tuple(map(factor, shape, full_shape))
+
+
+def _vector(holder: Attributes, name: str, parse: Callable[[Any], float], rank: int, rest: float) -> Numbers | None:
+    """One number per axis. Viewers' writers give x, y and z whatever the rank."""
+    values = _get(holder, name, list_of(parse))
+    return (*values, *[rest] * rank)[:rank] if values and len(values) in (rank, 3) else None
+
+
+def _get(holder: Attributes, name: str, parse: Callable[[Any], T]) -> T | None:
+    try:
+        return optional(holder, name, parse)
+    except SourceError:
+        return None
+
+
+def _times(a: Numbers, b: Numbers) -> Numbers:
+    return tuple([x * y for x, y in zip(a, b, strict=True)])

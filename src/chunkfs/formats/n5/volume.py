@@ -1,0 +1,78 @@
+"""An N5 dataset of numbers: one file per cell, at a path made of the cell's indices."""
+
+import math
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkfs.codecs import Bytes
+from chunkfs.errors import SourceError, UnlistableError
+from chunkfs.formats.n5.block import OBJECT, VARLENGTH, BlockHeader, parse_header
+from chunkfs.formats.n5.payload import unpack
+from chunkfs.formats.volume import Location, Volume
+from chunkfs.grid import Box, Cell, parse_index
+from chunkfs.storage import Place
+
+
+@dataclass(frozen=True, kw_only=True)
+class N5Volume(Volume):
+    folder: Place
+    compression: str
+
+    def locate(self, cell: Cell) -> Location | None:
+        file = self._place(cell).file()
+        return None if file is None else Location(file)
+
+    def decode(self, cell: Cell, location: Location, data: Bytes) -> NDArray[Any]:
+        header = parse_header(data)
+        self._check(header)
+        values = unpack(self.compression, memoryview(data)[header.size :], header.count * self.dtype.itemsize)
+        block: NDArray[Any] = np.ndarray(header.shape, self.dtype, values, order="F")
+        if header.shape == self.chunk_shape:
+            return block
+        # End blocks come cropped or padded, and one written before the dataset grew is smaller than its cell.
+        missing = [max(0, wanted - size) for wanted, size in zip(self.box(cell).shape, header.shape, strict=True)]
+        return np.pad(block, [(0, size) for size in missing]) if any(missing) else block
+
+    def scan(self, cells: Box) -> Iterator[list[Cell] | SourceError]:
+        if cells.size:
+            yield from self._walk(cells, [()])
+
+    def describe(self, cell: Cell | None = None) -> dict[str, str | int]:
+        return {"encoding": self.compression}
+
+    def _place(self, indices: Cell) -> Place:
+        return self.folder / "/".join(map(str, indices)) if indices else self.folder
+
+    def _check(self, header: BlockHeader) -> None:
+        if header.mode == OBJECT or (header.mode == VARLENGTH and header.count != math.prod(header.shape)):
+            kind = "an object" if header.mode == OBJECT else "a varlength"
+            raise SourceError(f"is marked as {kind} block, but the dataset holds one value per voxel")
+        same_rank = len(header.shape) == len(self.chunk_shape)
+        if not (same_rank and header.count and all(map(operator.le, header.shape, self.chunk_shape))):
+            raise SourceError(f"has the shape {list(header.shape)}, but blockSize is {list(self.chunk_shape)}")
+
+    def _walk(self, cells: Box, folders: list[Cell]) -> Iterator[list[Cell] | SourceError]:
+        """The cells below sibling folders, each given by its leading indices."""
+        for found in self.folder.store.map(partial(self._step, cells), folders):
+            if isinstance(found, SourceError) or (found and len(found[0]) == len(self.shape)):
+                yield found
+            elif found:
+                yield from self._walk(cells, found)
+
+    def _step(self, cells: Box, folder: Cell) -> list[Cell] | SourceError:
+        wanted = range(cells.start[len(folder)], cells.stop[len(folder)])
+        if len(wanted) == 1 and len(folder) + 1 < len(self.shape):
+            return [(*folder, wanted[0])]  # listing what lies below tells as much
+        try:
+            indices = [parse_index(child.name) for child in self._place(folder).list()]
+        except UnlistableError:
+            raise
+        except SourceError as error:
+            return error
+        return sorted((*folder, index) for index in indices if index is not None and index in wanted)

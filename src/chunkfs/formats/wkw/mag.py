@@ -1,0 +1,102 @@
+"""Mags, as webKnossos calls its levels, and the pyramids that WKW files make when no dataset describes them."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from chunkfs.errors import SourceError, UnlistableError, blame
+from chunkfs.formats.nodes import Level, Pyramid
+from chunkfs.formats.wkw import files
+from chunkfs.formats.wkw.cube import read_header
+from chunkfs.formats.wkw.header import Header
+from chunkfs.formats.wkw.volume import AXES, WkwVolume
+from chunkfs.grid import Box, Vector
+from chunkfs.storage import File, Place
+
+
+class Mag(NamedTuple):
+    """By how much a level is coarser than mag 1."""
+
+    x: int
+    y: int
+    z: int
+
+    @classmethod
+    def from_name(cls, name: str) -> "Mag | None":
+        if not re.fullmatch(r"[1-9][0-9]{0,8}((-[1-9][0-9]{0,8}){2})?", name):
+            return None
+        factors = [int(part) for part in name.split("-")]
+        return cls(*(factors * 3)[:3]) if all(factor.bit_count() == 1 for factor in factors) else None
+
+    @property
+    def long_name(self) -> str:
+        return f"{self.x}-{self.y}-{self.z}"
+
+    @property
+    def name(self) -> str:
+        return str(self.x) if self.x == self.y == self.z else self.long_name
+
+
+def finest_first(mags: Iterable[Mag]) -> list[Mag]:
+    return sorted(set(mags), key=lambda mag: (math.prod(mag), mag))
+
+
+def open_mag(folder: Place, box_xyz: Box | None = None) -> Level | None:
+    """The WKW files in `folder`, if it has any. Without a box, the level covers their hull."""
+    header_file = (folder / files.HEADER_FILE).file()
+    header = read_header(header_file) if header_file else _header_of_data(folder)
+    if header is None:
+        return None
+    if box_xyz is None:
+        try:
+            box_xyz = _in_voxels(folder.recent("hull", files.hull, folder), header)
+        except UnlistableError:
+            cause = "cannot be listed, and only its file names tell a WKW volume's extent"
+            raise SourceError(f"{cause}; mount the folder that holds datasource-properties.json", folder) from None
+    stat = header_file.stat if header_file else folder.stat()
+    with blame(header_file or folder):
+        return _level(WkwVolume.of(folder, header, box_xyz.stop), box_xyz, stat.mtime if stat else 0.0)
+
+
+def open_file(file: File) -> Pyramid:
+    """One data file alone, at the position that its path gives."""
+    header = read_header(file)
+    position = files.position_of(file.place) or (0, 0, 0)
+    box = _in_voxels(Box.of((1, 1, 1)).shift(position), header)
+    return Pyramid(levels=(_level(WkwVolume.of(file.place, header, box.stop, position), box, file.stat.mtime),))
+
+
+def open_layer(folder: Place, names: dict[Mag, str]) -> Pyramid | None:
+    """A folder of mags, or None if none of them holds WKW."""
+    mags = finest_first(names)
+    opened = dict(zip(mags, (open_mag(folder / names[mag]) for mag in mags), strict=True))
+    levels = tuple([replace(level, scale=(*map(float, mag), 1.0)) for mag, level in opened.items() if level])
+    warnings = [f"mag {names[mag]} holds no WKW files and is left out" for mag, level in opened.items() if not level]
+    return Pyramid(levels=levels, warnings=tuple(warnings)) if levels else None
+
+
+def _header_of_data(folder: Place) -> Header | None:
+    """Partial copies lose header.wkw, but every data file has the same fields. The most common layout wins."""
+    try:
+        sample = files.sample_headers(folder)
+    except UnlistableError:
+        return None
+    headers = [header for header in sample if isinstance(header, Header)]
+    if not headers and sample and isinstance(sample[0], SourceError):
+        raise sample[0]
+    layouts = [header.layout for header in headers]
+    return max(headers, key=lambda header: layouts.count(header.layout), default=None)
+
+
+def _in_voxels(box: Box, header: Header) -> Box:
+    def scaled(position: Vector) -> Vector:
+        return tuple([index * header.file_side for index in position])
+
+    return Box(scaled(box.start), scaled(box.stop))
+
+
+def _level(volume: WkwVolume, box_xyz: Box, mtime: float) -> Level:
+    extent = Box((*box_xyz.start, 0), volume.shape)
+    return Level(volume=volume, format="wkw", name=volume.place.name, mtime=mtime, axes=AXES, extent=extent)

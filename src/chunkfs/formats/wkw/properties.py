@@ -1,0 +1,117 @@
+"""datasource-properties.json, in the forms that webKnossos has written over the years. Pure parsing."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from chunkfs.errors import SourceError
+from chunkfs.formats.metadata import integer, keyword, list_of, mapping, optional, positive_number, required, text
+from chunkfs.formats.wkw.mag import Mag, finest_first
+from chunkfs.grid import Box, parse_index
+
+_MAG_LISTS = ("mags", "wkwResolutions", "resolutions")
+_KEPT_MEMBERS = ("coordinateTransformations", "defaultViewConfiguration", "mappings")
+
+
+@dataclass(frozen=True)
+class VoxelSize:
+    """Of mag 1."""
+
+    size_xyz: tuple[float, ...]
+    unit: str
+
+
+@dataclass(frozen=True)
+class MagEntry:
+    mag: Mag
+    path: str | None = None
+    axis_order: Mapping[str, int] | None = None  # the position of each axis, as the array's own format counts
+    channel_index: int | None = None
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    data_format: str
+    is_segmentation: bool
+    box_xyz: Box | None  # in voxels of mag 1
+    mags: tuple[MagEntry, ...]  # finest first
+    channels: int | None
+    additional_axes: Mapping[str, int]  # name and position
+    bounds: Mapping[str, tuple[int, ...]]  # of the additional axes
+    largest_segment_id: int | None
+    metadata: Mapping[str, Any]
+
+    def box_at(self, mag: Mag) -> Box | None:
+        """Rounded outward."""
+        return None if self.box_xyz is None else self.box_xyz.cells(mag)
+
+
+def parse_voxel_size(properties: Mapping[str, Any]) -> VoxelSize | None:
+    scale = properties.get("scale")
+    if isinstance(scale, dict):
+        size = required(scale, "factor", list_of(positive_number, 3))
+        return VoxelSize(size, optional(scale, "unit", text) or "nm")
+    return None if scale is None else VoxelSize(required(properties, "scale", list_of(positive_number, 3)), "nm")
+
+
+def parse_layer(entry: Mapping[str, Any]) -> Layer:
+    box = optional(entry, "boundingBox", mapping)
+    listed = next((name for name in _MAG_LISTS if entry.get(name)), None)
+    mags = {found.mag: found for found in required(entry, listed, list_of(_mag_entry))} if listed else {}
+    additional = {
+        required(axis, "name", text): axis for axis in optional(entry, "additionalAxes", list_of(mapping)) or ()
+    }
+    is_rgb = optional(entry, "elementClass", keyword) == "uint24"
+    return Layer(
+        name=required(entry, "name", text),
+        data_format=optional(entry, "dataFormat", keyword) or "wkw",
+        is_segmentation=optional(entry, "category", keyword) == "segmentation",
+        box_xyz=None if box is None else _box(box),
+        mags=tuple([mags[mag] for mag in finest_first(mags)]),
+        channels=3 if is_rgb else optional(entry, "numChannels", integer),
+        additional_axes={name: required(axis, "index", integer) for name, axis in additional.items()},
+        bounds={name: required(axis, "bounds", list_of(integer, 2)) for name, axis in additional.items()},
+        largest_segment_id=_segment_id(entry.get("largestSegmentId")),
+        metadata={name: entry[name] for name in _KEPT_MEMBERS if entry.get(name)},
+    )
+
+
+def _box(box: Mapping[str, Any]) -> Box:
+    corner = required(box, "topLeft", list_of(integer, 3))
+    shape = tuple([required(box, name, integer) for name in ("width", "height", "depth")])
+    if min(shape) < 0:
+        raise SourceError(f"the bounding box has the negative size {list(shape)}")
+    return Box.of(shape).shift(corner)
+
+
+def _mag_entry(value: Any) -> MagEntry:
+    if not isinstance(value, dict):
+        return MagEntry(_mag(value))
+    order = optional(value, "axisOrder", mapping) or {}
+    return MagEntry(
+        mag=required(value, "resolution" if "resolution" in value else "mag", _mag),
+        path=optional(value, "path", text),
+        axis_order={name: required(order, name, integer) for name in order if order[name] is not None} or None,
+        channel_index=optional(value, "channelIndex", integer),
+    )
+
+
+def _mag(value: Any) -> Mag:
+    if isinstance(value, str) and (mag := Mag.from_name(value)):
+        return mag
+    factors = list_of(integer, 3)(value) if isinstance(value, list) else (integer(value),) * 3
+    if not all(0 < factor < 1 << 32 for factor in factors):
+        raise SourceError(f"the mag {list(factors)} is out of range")
+    return Mag(*factors)
+
+
+def _segment_id(value: Any) -> int | None:
+    """None if unknown. Writers that do not know it also put 0 or -1, and too low an id does harm in Paintera."""
+    if isinstance(value, dict):  # ids too large for JavaScript are wrapped, as text
+        value = value.get("value")
+    try:
+        number = parse_index(value) if isinstance(value, str) else integer(value)
+    except SourceError:
+        return None
+    return number if number is not None and 0 < number < 1 << 64 else None
