@@ -1,18 +1,43 @@
 """Zarr 2 and 3. Arrays and groups keep their paths, with the axes reversed; an OME-Zarr image is a pyramid."""
 
-from chunkfs.formats.folder import Folder
+import re
+
+from chunkfs.errors import SourceError
 from chunkfs.formats.nodes import Array, Node, Opener
 from chunkfs.formats.zarr.documents import METADATA_FILES, open_level, read_document
+from chunkfs.formats.zarr.groups import ZarrGroup
+from chunkfs.formats.zarr.images import open_image
 from chunkfs.storage import Place
+
+_CHUNK_NAME = re.compile(r"(c|[0-9]+)(\.[0-9]+)*")
 
 
 def recognise(place: Place, opener: Opener) -> Node | None:
     if place.is_file():
+        _refuse_part(place)
         return None
     document = read_document(place)
     if document is None:
         return None
     if document.is_array:
         return Array(level=open_level(document))
-    attributes = {"chunkfs": {"format": document.format, "attributes": document.attributes}}
-    return Folder(place, opener, format=document.format, attributes=attributes, hidden=METADATA_FILES)
+    if "multiscales" in document.ome:
+        return open_image(document, opener)
+    return ZarrGroup(document, opener)
+
+
+def _refuse_part(file: Place) -> None:
+    """Arrays and groups hide their own files, so one that is opened was given as the source."""
+    is_metadata = file.name in METADATA_FILES
+    folder = file
+    while folder.key != "/" and (_CHUNK_NAME.fullmatch(folder.name) or (is_metadata and folder == file)):
+        folder = folder.parent
+        try:
+            document = read_document(folder)
+        except SourceError:  # only a hint is at stake
+            return
+        if document is not None and (is_metadata or document.is_array):
+            kind = "array" if document.is_array else "group"
+            raise SourceError(f"is one file of a Zarr {kind}; mount the folder {folder} instead", file)
+        if document is not None or is_metadata:
+            return

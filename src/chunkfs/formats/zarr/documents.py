@@ -18,15 +18,12 @@ METADATA_FILES = frozenset({"zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmet
 class Document:
     """What a folder's metadata says."""
 
+    place: Place
     version: int
     is_array: bool
     file: File
     content: Mapping[str, Any]
     attributes: Mapping[str, Any]
-
-    @property
-    def place(self) -> Place:
-        return self.file.place.parent
 
     @property
     def format(self) -> str:
@@ -70,7 +67,7 @@ def _read_v3(place: Place) -> Document | None:
         is_array = content.get("node_type") == "array"
         if not is_array:
             check_group_v3(content)
-        return Document(3, is_array, file, content, optional(content, "attributes", mapping) or {})
+        return Document(place, 3, is_array, file, content, optional(content, "attributes", mapping) or {})
 
 
 def _read_v2(place: Place) -> Document | None:
@@ -79,12 +76,12 @@ def _read_v2(place: Place) -> Document | None:
     if file is None:
         # Some writers of OME-Zarr forget .zgroup.
         if attributes is not None and "multiscales" in (content := read_json(attributes)):
-            return Document(2, False, attributes, {}, content)
+            return Document(place, 2, False, attributes, {}, content)
         return None
     content = read_json(file)
     with blame(file):
         check_version(content, 2)
-    return Document(2, array is not None, file, content, read_json(attributes) if attributes else {})
+    return Document(place, 2, array is not None, file, content, read_json(attributes) if attributes else {})
 
 
 def _axes(array: Document, rank: int) -> tuple[str, ...] | None:

@@ -1,0 +1,136 @@
+"""Groups are folders. Where the store cannot list them, their members come from what the metadata declares."""
+
+import itertools
+import posixpath
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from chunkfs.errors import AccessDeniedError, UnlistableError
+from chunkfs.formats.folder import Folder, natural_order
+from chunkfs.formats.metadata import read_json
+from chunkfs.formats.nodes import Node, Opener, is_valid_name
+from chunkfs.formats.zarr.documents import METADATA_FILES, Document, read_document
+from chunkfs.storage import Child
+
+_SERIES_AT_ONCE = 8
+_MAX_SERIES = 10_000
+
+
+class ZarrGroup(Folder):
+    def __init__(self, group: Document, opener: Opener, warnings: tuple[str, ...] = ()) -> None:
+        # Not at the top level, where "dimensions" would make N5 readers take the group for a dataset.
+        kept = {"attributes": group.attributes} if group.attributes else {}
+        super().__init__(
+            group.place,
+            opener,
+            format=group.format,
+            attributes={"chunkfs": {"format": group.format, **kept}},
+            hidden=METADATA_FILES,
+            mtime=group.file.stat.mtime,
+        )
+        self.warnings = warnings
+        self._group = group
+
+    def children(self) -> Iterable[Child]:
+        try:
+            return super().children()
+        except UnlistableError:
+            names = _declared_children(self._group)
+            if names is None:
+                raise
+            return [Child(name, True) for name in sorted(names, key=natural_order)]
+
+    def child(self, name: str) -> Node | None:
+        node = super().child(name)
+        if node is None and self._place.store.is_remote and name in (_declared_children(self._group) or ()):
+            # A folder with no metadata, such as a row in some plates, is known only by what is declared below it.
+            folder = replace(self._group, place=self._place / name, content={}, attributes={})
+            return ZarrGroup(folder, self._opener) if _declared_children(folder) else None
+        return node
+
+
+class _Members(NamedTuple):
+    """Paths below a group, at any depth."""
+
+    paths: tuple[str, ...]
+    complete: bool
+
+    @property
+    def nbytes(self) -> int:
+        return sum(len(path) + 60 for path in self.paths)
+
+
+def _declared_children(group: Document) -> set[str] | None:
+    """None if neither the group nor a group above it tells."""
+    names: set[str] = set()
+    owner: Document | None = group
+    prefix = ""
+    while owner is not None and not owner.is_array:
+        members = owner.place.recent("zarr members", _members, owner)
+        below = (path.removeprefix(prefix) for path in members.paths if path.startswith(prefix))
+        names.update(filter(is_valid_name, (path.split("/")[0] for path in below)))
+        if members.complete and (not prefix or prefix[:-1] in members.paths):
+            return names
+        prefix = f"{owner.place.name}/{prefix}"
+        owner = _parent(owner)
+    return names or None
+
+
+def _parent(group: Document) -> Document | None:
+    try:
+        return None if group.place.key == "/" else read_document(group.place.parent, group.version)
+    except AccessDeniedError:
+        return None
+
+
+def _members(group: Document) -> _Members:
+    consolidated = _consolidated(group)
+    paths = {*(consolidated or ()), *_ome_members(group)}
+    return _Members(tuple(paths), complete=consolidated is not None)
+
+
+def _consolidated(group: Document) -> list[str] | None:
+    if group.version == 3:
+        entries = _get(group.content, "consolidated_metadata", "metadata")
+        return list(entries) if isinstance(entries, dict) else None
+    file = (group.place / ".zmetadata").file()
+    entries = read_json(file).get("metadata") if file else None
+    return [posixpath.dirname(key) for key in entries] if isinstance(entries, dict) else None
+
+
+def _ome_members(group: Document) -> Iterator[str]:
+    ome = group.ome
+    yield from _paths(ome.get("labels"))
+    yield from _paths(_get(ome, "plate", "wells"))
+    yield from _paths(_get(ome, "well", "images"))
+    if isinstance(multiscales := ome.get("multiscales"), list):
+        for multiscale in multiscales:
+            yield from _paths(_get(multiscale, "datasets"))
+    if "bioformats2raw.layout" in ome and "plate" not in ome:
+        listing = read_document(group.place / "OME", group.version)
+        yield from _paths(listing and listing.ome.get("series")) or _numbered_series(group)
+
+
+def _numbered_series(group: Document) -> Iterator[str]:
+    """bioformats2raw numbers its images from 0, with no gaps."""
+
+    def name_if_there(number: int) -> str:
+        return str(number) if read_document(group.place / str(number), group.version) else ""
+
+    batches = (range(start, start + _SERIES_AT_ONCE) for start in range(0, _MAX_SERIES, _SERIES_AT_ONCE))
+    return itertools.takewhile(
+        bool, (name for batch in batches for name in group.place.store.map(name_if_there, batch))
+    )
+
+
+def _paths(entries: Any) -> list[str]:
+    """From a list of paths, or of objects that have one."""
+    paths = [_get(entry, "path") or entry for entry in entries] if isinstance(entries, list) else []
+    return [path.strip("/") for path in paths if isinstance(path, str)]
+
+
+def _get(value: Any, *names: str) -> Any:
+    for name in names:
+        value = value.get(name) if isinstance(value, Mapping) else None
+    return value
