@@ -1,10 +1,14 @@
 """Zarr arrays and OME-Zarr images from zarr-python and tensorstore. Arrays and shapes are in N5 order, x first."""
 
+import json
 import warnings
+from contextlib import contextmanager
 
-import numpy as np
 import tensorstore as ts
 import zarr
+
+LITTLE = {"name": "bytes", "configuration": {"endian": "little"}}
+BIG = {"name": "bytes", "configuration": {"endian": "big"}}
 
 
 def write_zarr(path, array_xyz, *, chunk, shard=None, version=3, fill=None, axes=None, attributes=None, **options):
@@ -33,8 +37,33 @@ def write_with_tensorstore(path, array_xyz, metadata, *, version=3):
     driver = "zarr3" if version == 3 else "zarr"
     spec = {"driver": driver, "kvstore": {"driver": "file", "path": f"{path}/"}, "metadata": metadata}
     stored = ts.open(spec, create=True, shape=array_xyz.shape[::-1], dtype=array_xyz.dtype).result()
-    stored.write(np.ascontiguousarray(array_xyz.T)).result()
+    stored.write(array_xyz.T).result()
     return path
+
+
+def sharding(chunk_shape, codecs=(LITTLE,), index_codecs=(LITTLE, "crc32c"), index_location="end"):
+    """The sharding codec's metadata, so in Zarr's axis order."""
+    codecs, index_codecs = (
+        [codec(each) if isinstance(each, str) else each for each in chain] for chain in (codecs, index_codecs)
+    )
+    return codec(
+        "sharding_indexed",
+        chunk_shape=list(chunk_shape),
+        codecs=codecs,
+        index_codecs=index_codecs,
+        index_location=index_location,
+    )
+
+
+def codec(name, **configuration):
+    return {"name": name, "configuration": configuration} if configuration else {"name": name}
+
+
+def write_chain(path, array_xyz, chunk_shape, codecs, **metadata):
+    """Zarr 3 with any codecs, from tensorstore. `chunk_shape` is that of a file, in Zarr's axis order."""
+    metadata |= {"codecs": codecs, "data_type": array_xyz.dtype.name}
+    metadata["chunk_grid"] = codec("regular", chunk_shape=list(chunk_shape))
+    return write_with_tensorstore(path, array_xyz, metadata)
 
 
 def write_group(path, attributes=None, *, version=3):
@@ -67,6 +96,14 @@ def write_ome_zarr(
     for index, level in enumerate(levels):
         write_zarr(path / str(index), level, chunk=chunk, version=version, **naming, **options)
     return path
+
+
+@contextmanager
+def edited(path):
+    """Change a JSON file in place, to get metadata that these writers do not produce."""
+    document = json.loads(path.read_text())
+    yield document
+    path.write_text(json.dumps(document))
 
 
 def _reversed(shape, rank):

@@ -76,6 +76,12 @@ def _calibrate(
         if any(len(vector) != len(axes) for vector in (level.volume.shape, *placement) if vector is not None):
             raise SourceError(f'the level "{level.name}" does not have the {len(axes)} axes of the image')
 
+    for axis, name in enumerate(names):
+        # Channels are split and a single time point is dropped, which must work out alike on every level.
+        lengths = {level.volume.shape[axis] for level in levels}
+        if len(lengths) > 1 and (name == "c" or (name == "t" and 1 in lengths)):
+            raise SourceError(f'its levels differ in their length along "{axes[axis].name}"')
+
     units = [axis.unit for axis in axes]
     scales = [placement.scale for placement in placements if placement.scale is not None]
     if len(scales) < len(levels):

@@ -1,9 +1,9 @@
 """The names of an array's chunk or shard files, and finding the ones that exist."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from chunkfs.errors import SourceError, UnlistableError
 from chunkfs.grid import Box, Cell, parse_index
@@ -45,7 +45,10 @@ class Keys:
     def scan(self, folder: Place, cells: Box) -> Found:
         """The cells in the box that have a file, each once."""
         if cells.size <= _FEW:
-            yield from self._probe(folder, cells.points() if cells.size else ())
+            few = list(cells.points()) if cells.size else []
+            exist = folder.store.map(partial(_may_exist, folder, self._templates), few)
+            if stored := list(itertools.compress(few, exist)):
+                yield stored
             return
         seen_any = False
         for found in self._walk(folder, cells, self.separator):
@@ -54,18 +57,8 @@ class Keys:
         for separator in self._separators[1:]:
             for found in self._walk(folder, cells, separator):
                 if seen_any and isinstance(found, list):
-                    found = [cell for cell in found if not (folder / self._templates[0].format(*cell)).is_file()]
+                    found = [cell for cell in found if not _may_exist(folder, self._templates[:1], cell)]
                 yield found
-
-    def _probe(self, folder: Place, cells: Iterable[Cell]) -> Found:
-        def probe(cell: Cell) -> list[Cell]:
-            try:
-                return [cell] if self.find(folder, cell) else []
-            except SourceError:
-                return [cell]  # as in a listing; whoever reads it gets the error
-
-        if found := [cell for batch in folder.store.map(probe, cells) for cell in batch]:
-            yield found
 
     def _walk(self, folder: Place, cells: Box, separator: str) -> Found:
         if separator == ".":
@@ -80,6 +73,13 @@ class Keys:
                 cell = tuple([index for part in reversed(parts[skip:]) if (index := parse_index(part)) is not None])
                 if len(cell) == self.rank and cells.holds(cell):
                     yield cell
+
+
+def _may_exist(folder: Place, templates: tuple[str, ...], cell: Cell) -> bool:
+    try:
+        return any((folder / template.format(*cell)).stat() for template in templates)
+    except SourceError:
+        return True  # as in a listing; whoever reads it gets the error
 
 
 def _nested(folder: Place, cells: Box, tail: Cell) -> Found:
