@@ -1,0 +1,23 @@
+"""Precomputed, WKW, Blosc2, Zarr and N5 volumes as one N5 tree. See docs/api.md."""
+
+from typing import TYPE_CHECKING
+
+from chunkfs.errors import ChunkfsError, OptionError, SourceError
+
+if TYPE_CHECKING:
+    from chunkfs.api import Array, Tree, mounted, open
+
+__all__ = ["Array", "ChunkfsError", "OptionError", "SourceError", "Tree", "mounted", "open"]
+
+
+def __getattr__(name: str) -> object:
+    # On first use, so that commands which never touch a voxel do not wait for NumPy.
+    if name in __all__:
+        from chunkfs import api
+
+        return getattr(api, name)
+    raise AttributeError(f"module 'chunkfs' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 # A key, a small value and their place in the table. Counting it bounds a flood of tiny entries too.
 _ENTRY_OVERHEAD = 700
+_NOTHING = object()
 
 
 class _Flight:
@@ -21,7 +22,7 @@ class _Flight:
     def __init__(self) -> None:
         self.done = threading.Lock()
         self.done.acquire()
-        self.value: Any = None
+        self.value: Any = _NOTHING
         self.error: BaseException | None = None
 
 
@@ -36,12 +37,10 @@ class Cache:
         self.used = 0
         self._ttl = ttl
         self._born = time.monotonic()
+        self._skipped = 0
         self._lock = threading.Lock()
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._flights: dict[Hashable, _Flight] = {}
-
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._entries or key in self._flights
 
     def epoch(self) -> float:
         """A number that changes every `ttl` seconds. What can go out of date is keyed by it.
@@ -49,34 +48,59 @@ class Cache:
         Everything then expires at once, so an answer built from other cached answers is no older than they are.
         """
         age = time.monotonic() - self._born
-        return age // self._ttl if self._ttl else age
+        return self._skipped + (age // self._ttl if self._ttl else age)
+
+    def expire(self) -> None:
+        """Start a new epoch now, because the source is known to have changed."""
+        self._skipped += 1
 
     def get(self, key: Hashable, load: Callable[..., T], *arguments: Any) -> T:
         """The value under `key`, from `load(*arguments)` if it is not here."""
-        with self._lock:
-            entry = self._entries.get(key)
-            if entry is not None:
-                self._entries.move_to_end(key)
-                return entry[0]  # type: ignore[no-any-return]
-            running = self._flights.get(key)
-            if running is None:
-                flight = self._flights[key] = _Flight()
-        if running is not None:
-            with running.done:
-                if running.error is not None:
-                    raise running.error
-                return running.value  # type: ignore[no-any-return]
+        while True:
+            with self._lock:
+                entry = self._entries.get(key)
+                if entry is not None:
+                    self._entries.move_to_end(key)
+                    return entry[0]  # type: ignore[no-any-return]
+                flight = self._flights.get(key)
+                if flight is None:
+                    flight = self._flights[key] = _Flight()
+                    break
+            with flight.done:
+                if flight.error is not None:
+                    raise flight.error
+                if flight.value is not _NOTHING:
+                    return flight.value  # type: ignore[no-any-return]
         try:
-            value = flight.value = load(*arguments)
-            self.put(key, value)
-            return value
+            value = load(*arguments)
         except BaseException as error:
             flight.error = error
+            self.release(key)
             raise
-        finally:
-            with self._lock:
-                del self._flights[key]
-            flight.done.release()
+        self.fulfil(key, value)
+        return value
+
+    def reserve(self, key: Hashable) -> bool:
+        """Undertake to load `key`, unless it is here or on its way. Follow with `fulfil` or `release`."""
+        with self._lock:
+            if key in self._entries or key in self._flights:
+                return False
+            self._flights[key] = _Flight()
+            return True
+
+    def fulfil(self, key: Hashable, value: object) -> None:
+        self._flights[key].value = value
+        self.put(key, value)
+        self.release(key)
+
+    def release(self, key: Hashable) -> None:
+        """End a reservation. If it was not fulfilled, those who wait load the value themselves."""
+        with self._lock:
+            self._flights.pop(key).done.release()
+
+    def peek(self, key: Hashable) -> Any:
+        """The value if it is here, else None."""
+        return self._entries.get(key, (None, 0))[0]
 
     def put(self, key: Hashable, value: object) -> None:
         weight = _ENTRY_OVERHEAD + (len(value) if isinstance(value, bytes | bytearray) else getattr(value, "nbytes", 0))

@@ -63,6 +63,7 @@ class Blob:
     mtime: float
     version: Hashable
     read: Callable[[int, int], bytes]
+    nbytes: int = 0  # how much of it is held in memory
 
     @classmethod
     def of_file(cls, file: File) -> "Blob":
@@ -70,7 +71,8 @@ class Blob:
 
     @classmethod
     def of_bytes(cls, data: bytes, mtime: float) -> "Blob":
-        return cls(size=len(data), mtime=mtime, version=hash(data), read=lambda start, stop: data[start:stop])
+        size = len(data)
+        return cls(size=size, mtime=mtime, version=hash(data), read=lambda start, stop: data[start:stop], nbytes=size)
 
     @classmethod
     def of_error(cls, error: ChunkfsError, mtime: float = 0.0) -> "Blob":

@@ -162,5 +162,5 @@ class File(NamedTuple):
         try:
             return store.read(key, self.stat, start, stop)
         except SourceChangedError:
-            store.cache.discard((self.place, store.cache.epoch()))  # so that the next attempt sees the new version
+            store.cache.expire()  # so that the next attempt sees the new version
             raise

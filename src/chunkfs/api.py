@@ -1,0 +1,160 @@
+"""The public Python API. Every name here is a promise, so the view's own classes stay behind it."""
+
+import math
+import operator
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self, TypedDict, Unpack
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from chunkfs.errors import SourceChangedError
+from chunkfs.options import TreeSpec
+from chunkfs.view import tree as view
+from chunkfs.view.region import read_region
+
+Source = str | os.PathLike[str]
+
+
+class Options(TypedDict, total=False):
+    """The command line's options as keywords. Each also takes its command-line spelling, such as "64,64,32"."""
+
+    block_size: int | Sequence[int] | str | None
+    origin: str | None
+    crop: Sequence[tuple[int | None, int | None] | slice] | str | None
+    channels: str | None
+    dialect: str | None
+    resolution: float | Sequence[float] | str | None
+    unit: str | None
+    dtype: DTypeLike | None
+    max_id: int | None
+
+    cache_size: int | str | None
+    ttl: float | None
+    threads: int | None
+    prefetch: bool | None
+    allow_outside: bool | None
+    signed: bool | None
+    endpoint: str | None
+    forbidden_is_absent: bool | None
+    timeout: float | None
+
+
+def open(source: Source, **options: Unpack[Options]) -> "Tree":
+    """The N5 tree of a path or URL, without FUSE. Reads metadata only."""
+    return Tree(view.Tree(TreeSpec.of(source, **options)))
+
+
+@contextmanager
+def mounted(source: Source, mountpoint: Source | None = None, **options: Unpack[Options]) -> Iterator[Path]:
+    """Mount for the length of a `with` block, by default in a temporary folder."""
+    from chunkfs.mount.temporary import temporary_mount
+
+    with temporary_mount(TreeSpec.of(source, **options), mountpoint) as mount:
+        yield mount.path
+
+
+class Tree:
+    """Made by `chunkfs.open`. Thread-safe. An absent path raises FileNotFoundError, and damage SourceError."""
+
+    def __init__(self, tree: view.Tree) -> None:
+        self._tree = tree
+
+    def listdir(self, path: str = "") -> list[str]:
+        """The names in a folder."""
+        return [child.name for child in self._tree.children(path)]
+
+    def read_bytes(self, path: str) -> bytes:
+        """A file, exactly as a mount would show it."""
+        return self._tree.read_bytes(path)
+
+    def array(self, path: str = "") -> "Array":
+        """The dataset at `path`. Nothing is decoded until it is sliced."""
+        return Array(self._tree, path)
+
+    def close(self) -> None:
+        """Release the cache, threads and connections."""
+        self._tree.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()
+
+
+class Array:
+    """A lazy, read-only array in N5 axis order (x first). Picklable: the copy opens the source where it is used."""
+
+    def __init__(self, tree: view.Tree, path: str) -> None:
+        layout = tree.dataset(path).dataset.layout
+        self.shape: tuple[int, ...] = layout.dimensions
+        self.chunks: tuple[int, ...] = layout.block_size
+        self.dtype: np.dtype[Any] = layout.component.dtype.newbyteorder("=")
+        self._tree: view.Tree | None = tree
+        self._spec = tree.spec
+        self._path = path
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"<chunkfs.Array {self._path!r} shape={self.shape} dtype={self.dtype}>"
+
+    def __getitem__(self, key: Any) -> Any:
+        """Integers, slices, `...` and None, as in NumPy. Absent chunks read as zeros."""
+        ranges, finish = _parse_key(key, self.shape)
+        dataset = (self._tree or view.shared_tree(self._spec)).dataset(self._path).dataset
+        if (dataset.layout.dimensions, dataset.dtype.name) != (self.shape, self.dtype.name):
+            raise SourceChangedError("its shape or type has changed since this array was opened", self._path)
+        return read_region(dataset, ranges)[finish]
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("the voxels must be decoded, so there is no array without a copy")
+        return np.asarray(self[...], dtype)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_tree": None}
+
+
+def _parse_key(key: Any, shape: tuple[int, ...]) -> tuple[list[range], tuple[Any, ...]]:
+    """Ascending ranges to read, and the index that turns what was read into what was asked for."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    ellipses = [at for at, item in enumerate(items) if item is ...]
+    missing = len(shape) - sum(item is not None and item is not ... for item in items)
+    if missing < 0 or len(ellipses) > 1:
+        raise IndexError(f"too many indices for an array with {len(shape)} axes")
+    at = ellipses[0] if ellipses else len(items)
+    items[at : at + 1] = [slice(None)] * missing
+
+    ranges: list[range] = []
+    finish: list[Any] = []
+    for item in items:
+        if item is None:
+            finish.append(None)
+            continue
+        whole = range(shape[len(ranges)])
+        if isinstance(item, slice):
+            direction = 1 if whole[item].step > 0 else -1
+            ranges.append(whole[item][::direction])
+            finish.append(slice(None, None, direction))
+        elif isinstance(item, int | np.integer) and not isinstance(item, bool):
+            if not -len(whole) <= item < len(whole):
+                raise IndexError(f"index {item} is out of bounds for axis {len(ranges)} with size {len(whole)}")
+            ranges.append(range(whole[operator.index(item)], whole[operator.index(item)] + 1))
+            finish.append(0)
+        else:
+            raise IndexError(f"only integers, slices, ... and None can index a chunkfs array, not {item!r}")
+    return ranges, tuple(finish)

@@ -1,0 +1,135 @@
+"""The attributes that tell each family of viewers where the voxels are. docs/layout.md explains the choices."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from chunkfs.errors import OptionError
+from chunkfs.view.calibration import Calibration, Numbers
+from chunkfs.view.layout import CHANNEL, Layout
+
+Attributes = dict[str, Any]
+
+N5_VERSION = "2.0.0"  # Java N5 2.x refuses a later major version
+
+# What we replace when options change a source's own geometry.
+POSITION_KEYS = frozenset({"offset", "transform", "multiscales", "affineTransform", "xOrigin", "yOrigin", "zOrigin"})
+CALIBRATION_KEYS = POSITION_KEYS | {
+    *("axes", "units", "unit", "resolution", "pixelResolution", "downsamplingFactors", "scales"),
+    *("pixelWidth", "pixelHeight", "pixelDepth", "pixelUnit"),
+}
+
+
+def storage_attributes(layout: Layout) -> Attributes:
+    return {
+        "dimensions": layout.dimensions,
+        "blockSize": layout.block_size,
+        "dataType": layout.component.dtype.name,
+        "compression": {"type": "raw"},
+    }
+
+
+def pyramid_attributes(levels: Sequence[Calibration], dialect: str, name: str) -> tuple[Attributes, list[Attributes]]:
+    """For the group called `name`, and for each of its levels."""
+    finest = levels[0]
+    each = [level_attributes(level, finest.scale, dialect) for level in levels]
+    if dialect == "bigcat":  # a level's offset counts from s0, and the group's places the whole
+        for attributes, level in zip(each, levels, strict=True):
+            attributes["offset"] = _tidy(at - zero for at, zero in zip(level.translate, finest.translate, strict=True))
+    elif dialect == "all":
+        is_staggered = any(not _same(_corner(level), _corner(finest)) for level in levels)
+        for attributes, level in zip(each, levels, strict=True):
+            if name == "data":  # Paintera would take every factor for 1
+                attributes.pop("transform", None)
+            if level.units is None and is_staggered:  # in voxels of s0: without it the levels would not line up
+                attributes["offset"] = _ratios(level.translate, finest.scale)
+    return group_attributes(levels, dialect), each
+
+
+def group_attributes(levels: Sequence[Calibration], dialect: str) -> Attributes:
+    finest = levels[0]
+    placed = {"resolution": _tidy(finest.scale), "offset": _tidy(finest.translate)}
+    if dialect == "n5-viewer":
+        return {"pixelResolution": _pixel_resolution(finest, finest.scale)}
+    if dialect == "bigcat":
+        return {"multiScale": True, **placed}
+    if dialect == "cosem":
+        datasets = [{"path": f"s{index}", "transform": _transform(level)} for index, level in enumerate(levels)]
+        return {"multiscales": [{"datasets": datasets}]}
+    common = {
+        "multiScale": True,
+        "scales": [_ratios(level.scale, finest.scale) for level in levels],
+        "axes": finest.axes,
+    }
+    if finest.units is None:
+        return common
+    return {**common, "units": finest.units, "pixelResolution": _pixel_resolution(finest, finest.scale), **placed}
+
+
+def level_attributes(level: Calibration, finest_scale: Numbers, dialect: str) -> Attributes:
+    factors = {"downsamplingFactors": _ratios(level.scale, finest_scale)}
+    if dialect == "cosem":
+        return {"transform": _transform(level)}
+    if dialect == "all" and level.units is None:
+        return {"axes": level.axes, **factors}
+    if dialect == "all":
+        return {
+            "axes": level.axes,
+            "units": level.units,
+            "resolution": _tidy(level.scale),
+            "pixelResolution": _pixel_resolution(level, finest_scale),  # readers multiply it by the factors
+            **factors,
+            "transform": _transform(level),
+        }
+
+    if len(level.axes) > 4 or CHANNEL in level.axes:
+        axes = ",".join(level.axes)
+        raise OptionError(
+            f"--dialect {dialect} allows at most the axes x,y,z,t, with channels split, but these are {axes}"
+        )
+    is_finest = level.scale is finest_scale
+    if dialect == "n5-viewer":
+        return {"pixelResolution": _pixel_resolution(level, finest_scale), **({} if is_finest else factors)}
+    # Beside factors, Java would multiply a resolution and tensorstore would not; so only s0 has one.
+    return {**({"resolution": _tidy(level.scale)} if is_finest else factors), "offset": _tidy(level.translate)}
+
+
+def array_attributes(array: Calibration, dialect: str) -> Attributes:
+    """For an array that is in no pyramid of ours, though it may be a level of the source's own."""
+    is_finest = _same(array.scale, array.base_scale)
+    attributes = level_attributes(array, array.scale if is_finest else array.base_scale, dialect)
+    if dialect == "all" and array.units is None and not _same(_corner(array), [-size / 2 for size in array.base_scale]):
+        attributes["offset"] = _ratios(array.translate, array.base_scale)
+    return attributes
+
+
+def _transform(level: Calibration) -> Attributes:
+    """Always z, y, x: older parsers ignore a declared ordering."""
+    return {
+        "axes": level.axes[::-1],
+        "scale": _tidy(level.scale[::-1]),
+        "translate": _tidy(level.translate[::-1]),
+        "units": (level.units or ("",) * len(level.axes))[::-1],
+    }
+
+
+def _pixel_resolution(level: Calibration, finest_scale: Numbers) -> Attributes:
+    return {"dimensions": _tidy(finest_scale), "unit": level.unit}
+
+
+def _corner(level: Calibration) -> list[float]:
+    return [centre - size / 2 for centre, size in zip(level.translate, level.scale, strict=True)]
+
+
+def _same(first: Sequence[float], second: Sequence[float]) -> bool:
+    return all(math.isclose(a, b, rel_tol=1e-12, abs_tol=1e-12) for a, b in zip(first, second, strict=True))
+
+
+def _ratios(values: Numbers, units: Numbers) -> list[float]:
+    return _tidy(value / unit for value, unit in zip(values, units, strict=True))
+
+
+def _tidy(values: Iterable[float]) -> list[float]:
+    """Without the noise of binary arithmetic, and whole where they can be: some readers want integer factors."""
+    rounded = [float(f"{value:.15g}") for value in values]
+    return [int(value) if value.is_integer() and abs(value) < 2**53 else value for value in rounded]

@@ -1,0 +1,97 @@
+"""Where a dataset's voxels lie in space, once the view options have been applied."""
+
+from dataclasses import dataclass
+
+from chunkfs.errors import OptionError
+from chunkfs.formats.nodes import Level
+from chunkfs.grid import Vector, add
+from chunkfs.options import ViewOptions
+from chunkfs.view import units
+from chunkfs.view.layout import Layout, axis_names, base_scale_of, origin_of, scale_of, spatial_axes, spread
+
+Numbers = tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Each vector has one entry for each axis of the dataset."""
+
+    axes: tuple[str, ...]
+    units: tuple[str, ...] | None  # None if the voxel size is unknown; lengths then count base voxels
+    scale: Numbers
+    base_scale: Numbers
+    translate: Numbers  # the centre of the voxel at index 0
+    voxel_offset: Vector  # the source's own coordinates of index 0
+
+    @property
+    def unit(self) -> str:
+        """That of the spatial axes."""
+        return next(filter(units.is_length, self.units or ()), "")
+
+
+def calibrate(level: Level, finest: Level, layout: Layout, options: ViewOptions, *, override: bool) -> Calibration:
+    """`override` lets --resolution replace a voxel size that the source records."""
+    scale, base = scale_of(level), base_scale_of(level, finest)
+    offset = add(layout.corner, origin_of(level))
+    # A coarse voxel covers several base voxels, so its centre lies further in than the first of them.
+    zero = level.translation or tuple((size - first) / 2 for size, first in zip(scale, base, strict=True))
+    translate = [centre + index * size for centre, index, size in zip(zero, offset, scale, strict=True)]
+
+    names, stretch = _units(level, layout.shown, base, options, override)
+
+    def numbers(values: Numbers | list[float], for_items: float) -> Numbers:
+        return (for_items,) * items + layout.pick([value * by for value, by in zip(values, stretch, strict=True)])
+
+    items = len(layout.component.item_shape)
+    return Calibration(
+        axes=_item_axes(layout) + layout.pick(axis_names(level)),
+        units=None if names is None else ("",) * items + layout.pick(names),
+        scale=numbers(scale, 1.0),
+        base_scale=numbers(base, 1.0),
+        translate=numbers(translate, 0.0),
+        voxel_offset=(0,) * items + layout.pick(offset),
+    )
+
+
+def length_unit(spelling: str) -> tuple[str, float]:
+    """The meaning of --unit."""
+    meaning = units.normalise(spelling)
+    if meaning is None or not (units.is_length(meaning[0]) or meaning[0] == ""):
+        raise OptionError(f"--unit must be a length such as nm, um, mm or angstrom, not {spelling!r}")
+    return meaning
+
+
+def _units(
+    level: Level, shown: tuple[int, ...], base: Numbers, options: ViewOptions, override: bool
+) -> tuple[list[str] | None, list[float]]:
+    """For each axis of the volume: the unit to show, and what turns the source's values into it."""
+    # An unknown unit is left blank, because some viewers refuse the whole source over one.
+    known = [units.normalise(name) or ("", 1.0) for name in level.units or ("",) * len(base)]
+    names, stretch = [name for name, _ in known], [by for _, by in known]
+    spatial = spatial_axes(level, shown)
+    asked = None if options.unit is None else length_unit(options.unit)
+
+    if options.resolution is not None and (override or level.units is None):
+        sizes = options.resolution * len(spatial) if len(options.resolution) == 1 else options.resolution
+        for axis, size in spread("--resolution", sizes, level, shown).items():
+            if asked is not None and axis in spatial:
+                names[axis], stretch[axis] = asked
+            stretch[axis] *= size / base[axis]
+    elif level.units is None:
+        if asked is not None and override:
+            raise OptionError("--unit needs --resolution, because the source records no voxel size")
+        return None, stretch
+
+    # pixelResolution has one unit for all axes.
+    common = asked[0] if asked else next((names[axis] for axis in spatial if units.is_length(names[axis])), "")
+    for axis in spatial:
+        if units.is_length(names[axis]) and common:
+            names[axis], stretch[axis] = common, stretch[axis] * units.ratio(names[axis], common)
+        elif asked is not None and not names[axis]:
+            names[axis], stretch[axis] = common, stretch[axis] * asked[1]
+    return names, stretch
+
+
+def _item_axes(layout: Layout) -> tuple[str, ...]:
+    component = layout.component
+    return tuple("byte" if component.is_opaque and not at else f"item{at}" for at in range(len(component.item_shape)))

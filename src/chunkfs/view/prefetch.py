@@ -1,0 +1,76 @@
+"""Decoding ahead of a reader that sweeps a dataset. Whatever goes wrong here is left for the reader to find."""
+
+import logging
+import math
+import queue
+import threading
+
+from chunkfs.cache import Cache
+from chunkfs.grid import Cell
+from chunkfs.view.dataset import Dataset
+from chunkfs.view.decoder import Decoder
+from chunkfs.view.sweeps import Sweep, SweepTracker
+
+log = logging.getLogger(__name__)
+
+_BATCH_BYTES = 1 << 20
+# Locally it is enough to keep the processors busy. A server's latency takes far more to hide.
+_LOCAL_BATCHES_PER_THREAD = 2
+_REMOTE_THREADS = 16
+_REMOTE_BATCHES = 32
+
+
+class SweepWatcher:
+    """Shared by all datasets of a tree."""
+
+    def __init__(self, decoder: Decoder, enabled: bool) -> None:
+        is_remote = decoder.store.is_remote
+        self._enabled = enabled
+        self._most_workers = _REMOTE_THREADS if is_remote else decoder.threads
+        self._batches_ahead = _REMOTE_BATCHES if is_remote else _LOCAL_BATCHES_PER_THREAD * decoder.threads
+        self._budget = decoder.cache.capacity // 4
+        self._trackers = Cache(256 << 10)  # a few hundred datasets
+        self._lock = threading.Lock()
+        self._jobs: queue.SimpleQueue[tuple[Dataset, Sweep, range] | None] = queue.SimpleQueue()
+        self._workers = 0
+
+    def notice(self, dataset: Dataset, cell: Cell) -> None:
+        """A reader is about to decode `cell`."""
+        if not self._enabled:
+            return
+        tracker = self._trackers.get(dataset.identity, SweepTracker, dataset.grid.stop)
+        with self._lock:
+            sweep = tracker.follow(cell)
+            if sweep is not None and self._enabled:
+                self._extend(dataset, sweep)
+
+    def close(self) -> None:
+        with self._lock:
+            self._enabled = False
+            for _ in range(self._workers):
+                self._jobs.put(None)
+
+    def _extend(self, dataset: Dataset, sweep: Sweep) -> None:
+        chunk_bytes = math.prod(dataset.layout.block_size) * dataset.dtype.itemsize
+        batch = max(1, min(_BATCH_BYTES // chunk_bytes, 32))
+        # Never further ahead than the reader has already come, so that a short run wastes little.
+        depth = min(sweep.reads - 1, batch * self._batches_ahead, self._budget // chunk_bytes)
+        batch = max(1, min(batch, depth // 2))
+        sweep.frontier = max(sweep.frontier, sweep.head)
+        while sweep.frontier + batch <= sweep.head + depth and sweep.frontier + 1 < sweep.order.length:
+            if self._jobs.qsize() >= self._batches_ahead:
+                return
+            first, sweep.frontier = sweep.frontier + 1, sweep.frontier + batch
+            self._jobs.put((dataset, sweep, range(first, min(first + batch, sweep.order.length))))
+            if self._workers < self._most_workers:
+                self._workers += 1
+                threading.Thread(target=self._work, name="chunkfs-prefetch", daemon=True).start()
+
+    def _work(self) -> None:
+        while (job := self._jobs.get()) is not None and self._enabled:
+            dataset, sweep, positions = job
+            cells = [sweep.order.cell(position) for position in positions if position > sweep.head]
+            try:
+                dataset.preload([cell for cell in cells if cell is not None])
+            except Exception as error:
+                log.debug("prefetch gave up: %s", error)

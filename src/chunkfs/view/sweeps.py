@@ -1,0 +1,103 @@
+"""Recognising that reads follow an order, and saying which cells come next. No I/O and no threads."""
+
+import itertools
+import math
+import operator
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from chunkfs.grid import Cell, Vector
+
+_READS_TO_CONFIRM = 3
+_MOST_SWEEPS = 32  # each reader may have its own
+_MOST_HUNCHES = 256
+
+
+class NestedOrder:
+    """Nested loops over the axes, `axes[0]` outermost."""
+
+    def __init__(self, grid: Vector, axes: tuple[int, ...]) -> None:
+        self.length = math.prod(grid)
+        self._grid = grid
+        self._strides = [math.prod(grid[inner] for inner in axes[axes.index(axis) + 1 :]) for axis in range(len(grid))]
+
+    def position(self, cell: Cell) -> int:
+        return sum(map(operator.mul, cell, self._strides))
+
+    def cell(self, position: int) -> Cell | None:
+        return tuple([position // stride % size for stride, size in zip(self._strides, self._grid, strict=True)])
+
+
+class MortonOrder:
+    """The order in which shards and WKW files store their chunks."""
+
+    def __init__(self, grid: Vector) -> None:
+        widths = [max(0, size - 1).bit_length() for size in grid]
+        self._bits = [(axis, bit) for bit in range(max(widths)) for axis, width in enumerate(widths) if bit < width]
+        self._grid = grid
+        self.length = 1 << len(self._bits)
+
+    def position(self, cell: Cell) -> int:
+        return sum([(cell[axis] >> bit & 1) << place for place, (axis, bit) in enumerate(self._bits)])
+
+    def cell(self, position: int) -> Cell | None:
+        cell = [0] * len(self._grid)
+        for place, (axis, bit) in enumerate(self._bits):
+            cell[axis] |= (position >> place & 1) << bit
+        return tuple(cell) if all(map(operator.lt, cell, self._grid)) else None
+
+
+Order = NestedOrder | MortonOrder
+
+
+@dataclass(eq=False)
+class Sweep:
+    order: Order
+    head: int  # the furthest position read
+    frontier: int  # the furthest position handed out
+    reads: int
+
+
+class SweepTracker:
+    """Follows the reads of one dataset. Not thread-safe."""
+
+    def __init__(self, grid: Vector) -> None:
+        moving = [axis for axis, size in enumerate(grid) if size > 1]
+        still = [axis for axis, size in enumerate(grid) if size <= 1]
+        nestings = itertools.permutations(moving) if len(moving) <= 3 else _rotations(moving)
+        self._orders: list[Order] = [NestedOrder(grid, (*still, *axes)) for axes in nestings]
+        self._orders += [MortonOrder(grid)] if len(moving) > 1 else []
+        self.sweeps: list[Sweep] = []  # the most recently used first
+        self._hunches: OrderedDict[tuple[int, int], int] = OrderedDict()  # (order, position): reads in a row so far
+
+    def follow(self, cell: Cell) -> Sweep | None:
+        """The sweep that this read continues, if any."""
+        for sweep in self.sweeps:
+            position = sweep.order.position(cell)
+            slack = min(sweep.reads // 2 + 1, 64)  # a reader's threads overtake each other, and skip absent chunks
+            if -slack <= position - sweep.head <= slack:
+                sweep.head = max(sweep.head, position)
+                sweep.reads += 1
+                if sweep is not self.sweeps[0]:
+                    self.sweeps.remove(sweep)
+                    self.sweeps.insert(0, sweep)
+                return sweep
+        return self._guess(cell)
+
+    def _guess(self, cell: Cell) -> Sweep | None:
+        hunches = self._hunches
+        for number, order in enumerate(self._orders):
+            position = order.position(cell)
+            reads = 1 + (hunches.pop((number, position - 1), 0) or hunches.pop((number, position - 2), 0))
+            if reads >= _READS_TO_CONFIRM:
+                self.sweeps = [Sweep(order, position, position, reads), *self.sweeps[: _MOST_SWEEPS - 1]]
+                return self.sweeps[0]
+            hunches[number, position] = reads
+        while len(hunches) > _MOST_HUNCHES:
+            hunches.popitem(last=False)
+        return None
+
+
+def _rotations(axes: list[int]) -> list[list[int]]:
+    """For high ranks: each axis innermost once, among others in either direction."""
+    return [[*(other for other in others if other != axis), axis] for others in (axes, axes[::-1]) for axis in axes]
