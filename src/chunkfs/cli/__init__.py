@@ -1,0 +1,71 @@
+"""The `chunkfs` command. Commands import what they need when they run, so that --help answers at once."""
+
+import logging
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from chunkfs.cli import mounting
+from chunkfs.cli.flags import debug_flag, is_debugging
+from chunkfs.errors import ChunkfsError, FuseUnavailableError, OptionError, printable
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="chunkfs", message="%(prog)s %(version)s")
+@debug_flag
+def chunkfs() -> None:
+    """Show precomputed, WKW, Blosc2, Zarr and N5 volumes as one N5 tree, without converting them.
+
+    \b
+    Examples:
+      chunkfs info /data/em
+      chunkfs mount /data/em ~/em.n5
+      chunkfs unmount ~/em.n5
+
+    \b
+    Shell completion (or zsh_source, fish_source):
+      eval "$(_CHUNKFS_COMPLETE=bash_source chunkfs)"
+
+    Exit codes: 0 success, 1 a bad source or damage found, 2 usage, 3 FUSE unavailable.
+    """
+
+
+for _command in (*mounting.COMMANDS,):
+    chunkfs.add_command(_command)
+
+
+def main() -> NoReturn:
+    arguments = sys.argv[1:]
+    # For an fstab line, mount(8) runs `chunkfs SOURCE MOUNTPOINT -o OPTIONS`.
+    if arguments[2:3] == ["-o"] and arguments[0] not in chunkfs.commands and not arguments[0].startswith("-"):
+        arguments.insert(0, "mount")
+    logging.basicConfig(format="chunkfs: warning: %(message)s")
+    logging.getLogger().handlers[0].addFilter(logging.Filter("chunkfs"))  # libraries' chatter may hold URLs with tokens
+    try:
+        code = chunkfs.main(arguments, "chunkfs", standalone_mode=False)
+        sys.stdout.flush()
+    except click.ClickException as error:
+        error.show()
+        code = error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        code = 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        code = 128 + signal.SIGPIPE
+    except Exception as error:
+        if is_debugging():
+            raise
+        click.echo(f"chunkfs: {printable(_message(error))}", err=True)
+        code = 3 if isinstance(error, FuseUnavailableError) else 2 if isinstance(error, OptionError) else 1
+    sys.exit(code or 0)
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, ChunkfsError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror if error.filename is None else f"{error.filename}: {error.strerror}"
+    return f"internal error: {error!r}; --debug shows where"

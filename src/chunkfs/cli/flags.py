@@ -1,0 +1,68 @@
+"""The argument and options that every command with a SOURCE shares."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from chunkfs.options import CHANNELS, DIALECTS, ORIGINS, TreeSpec
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def _option(*names: str, **settings: Any) -> click.Option:
+    return click.Option(names, default=None, **settings)
+
+
+TREE_OPTIONS = (
+    _option("--block-size", metavar="N|X,Y,Z", help="Regroup or split chunks to this shape."),
+    _option("--origin", type=click.Choice(ORIGINS), help="zero: indices are the source's own coordinates."),
+    _option("--crop", metavar="x0:x1,y0:y1,z0:z1", help="Only this box, in the source's finest-level coordinates."),
+    _option("--channels", type=click.Choice(CHANNELS), help="axis: one array, with channels as its last dimension."),
+    _option("--dialect", type=click.Choice(DIALECTS), help="Write only this family of viewers' attributes."),
+    _option("--resolution", metavar="X,Y,Z", help="Voxel size of the finest level."),
+    _option("--unit", metavar="UNIT", help="Unit of the voxel size, such as nm or um."),
+    _option("--dtype", metavar="TYPE", help="Type of a Blosc2 frame that records none, such as float32."),
+    _option("--max-id", metavar="N", help="Largest label, which Paintera needs."),
+    _option("--cache-size", metavar="SIZE", help="Memory for indexes and chunks.  [default: 512M]"),
+    _option("--threads", metavar="N", help="Chunks to decode at once.  [default: the job's CPUs]"),
+    _option("--ttl", metavar="SECONDS", help="Changes to the source show within this time.  [default: 60]"),
+    _option("--prefetch/--no-prefetch", help="Decode ahead of a reader that sweeps.  [default: on]"),
+    _option("--allow-outside", is_flag=True, help="Follow links and URLs out of SOURCE, even when sharing it."),
+    _option("--signed", is_flag=True, help="Use your cloud credentials for s3:// and gs://."),
+    _option("--endpoint", metavar="URL", help="Server for s3:// or gs://, in the place of Amazon's or Google's."),
+    _option("--forbidden-is-absent", is_flag=True, help="Take 403 for 404, for buckets that deny listing."),
+    _option("--timeout", metavar="SECONDS", help="How long a server may stay silent.  [default: 30]"),
+)
+TREE_OPTION_NAMES = tuple(str(option.name) for option in TREE_OPTIONS)
+
+
+def debug_flag(command: Command) -> Command:
+    def enable(context: click.Context, parameter: click.Parameter, value: bool) -> None:
+        if value:
+            logging.getLogger("chunkfs").setLevel(logging.DEBUG)
+
+    help = "Show tracebacks and log more."
+    return click.option("--debug", is_flag=True, expose_value=False, callback=enable, help=help)(command)
+
+
+def is_debugging() -> bool:
+    return logging.getLogger("chunkfs").level == logging.DEBUG
+
+
+def source_command(name: str) -> Callable[[Callable[..., Any]], click.Command]:
+    """Like `click.command`. Adds SOURCE and the tree's options, which reach the function as its first argument."""
+
+    def decorate(function: Callable[..., Any]) -> click.Command:
+        @functools.wraps(function)
+        def run(source: str, **given: Any) -> Any:
+            options = {option: given.pop(option) for option in TREE_OPTION_NAMES}
+            return function(TreeSpec.of(source, **options), **given)
+
+        command = click.command(name)(run)
+        command.params = [click.Argument(["source"], type=click.Path(readable=False)), *command.params, *TREE_OPTIONS]
+        return debug_flag(command)
+
+    return decorate

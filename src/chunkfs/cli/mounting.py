@@ -1,0 +1,162 @@
+"""mount, unmount, status and run."""
+
+import fcntl
+import json
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from chunkfs.cli.flags import debug_flag, is_debugging, source_command
+from chunkfs.cli.fstab import split_options
+from chunkfs.errors import OptionError, printable
+from chunkfs.options import TreeSpec
+
+log = logging.getLogger("chunkfs")
+
+_MOUNTPOINT = click.Path(readable=False)
+
+
+def _daemon_flags(command: Callable[..., Any]) -> Callable[..., Any]:
+    command = click.option("--log-file", type=click.Path(), help="Append the log here.")(command)
+    return click.option("--libfuse", type=click.Choice(["2", "3"]), help="[default: 3 if it is installed]")(command)
+
+
+@source_command("mount")
+@click.argument("mountpoint", type=_MOUNTPOINT)
+@click.option("-f", "--foreground", is_flag=True, help="Stay in front and log to the terminal; Ctrl-C unmounts.")
+@click.option("-o", "lists", metavar="OPTS", multiple=True, help="FUSE options, or any of these as name=value.")
+@click.option("--allow-other", is_flag=True, help="Let other users read the mount.")
+@_daemon_flags
+def mount(
+    spec: TreeSpec, mountpoint: str, foreground: bool, lists: tuple[str, ...], allow_other: bool, **daemon: str | None
+) -> None:
+    """Show SOURCE as a read-only N5 tree at MOUNTPOINT.
+
+    Returns once the tree is readable. SOURCE is a path or an http(s)://, s3:// or gs:// URL.
+
+    \b
+    Examples:
+      chunkfs mount /data/em ~/em.n5
+      chunkfs mount /data/wk-dataset ~/wk.n5 --block-size 128
+      chunkfs mount precomputed://gs://bucket/em ~/em.n5 --crop 0:2048,0:2048,100:200
+    """
+    from chunkfs.mount import control
+    from chunkfs.mount.settings import MountSettings
+    from chunkfs.mount.table import real_mountpoint
+
+    ours, fuse_options = split_options(lists)
+    libfuse, log_file = (ours.pop(name, daemon[name]) for name in ("libfuse", "log_file"))
+    if libfuse not in (None, "2", "3") or log_file is True:
+        raise OptionError("-o libfuse must be 2 or 3, and -o log_file needs a path")
+    spec = TreeSpec.of(spec.source, **asdict(spec.view) | asdict(spec.access) | ours)
+    mountpoint = real_mountpoint(mountpoint)
+    if log_file is None and not foreground:
+        log_file = control.default_log_file(spec, mountpoint)
+    settings = MountSettings(
+        mountpoint=mountpoint,
+        fuse_options=(*fuse_options, *["allow_other"] * allow_other),
+        **_daemon_settings(libfuse, log_file),
+    )
+    if not foreground:
+        for warning in control.start_daemon(spec, settings)[1]:
+            log.warning("%s", warning)
+        return
+
+    from chunkfs.mount.daemon import Daemon, start_log
+
+    with control.prepared_mountpoint(spec, settings) as lock:
+        log.propagate = False
+        start_log(logging.StreamHandler(control.open_log(log_file) if log_file else None), settings.debug)
+        Daemon(spec, settings, lambda: fcntl.flock(lock, fcntl.LOCK_UN)).run()
+
+
+@click.command()
+@click.argument("mountpoint", type=_MOUNTPOINT)
+@click.option("--lazy", is_flag=True, help="Detach now, even if busy. Files that are open keep working.")
+@debug_flag
+def unmount(mountpoint: str, lazy: bool) -> None:
+    """End a mount, or clear a dead one.
+
+    \b
+    Example:
+      chunkfs unmount ~/em.n5
+    """
+    from chunkfs.mount import control
+
+    control.unmount(mountpoint, lazy)
+
+
+@click.command()
+@click.argument("mountpoint", type=_MOUNTPOINT, required=False)
+@click.option("--json", "as_json", is_flag=True, help="A list with an object for each mount.")
+@debug_flag
+def status(mountpoint: str | None, as_json: bool) -> None:
+    """List the mounts, with their daemons' state.
+
+    \b
+    Examples:
+      chunkfs status
+      chunkfs status ~/em.n5 --json
+    """
+    from chunkfs.mount import control, table
+    from chunkfs.mount.status import status as ask
+
+    mounts = [control.find_mount(mountpoint)] if mountpoint else [mount for mount in table.mounts() if mount.is_ours]
+    reports = [ask(mount) for mount in mounts]
+    if as_json:
+        click.echo(json.dumps(reports, indent=2))
+    else:
+        click.echo("\n\n".join(map(_describe, reports)) or "Nothing is mounted.")
+
+
+@source_command("run")
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND ...")
+@_daemon_flags
+def run(spec: TreeSpec, command: tuple[str, ...], libfuse: str | None, log_file: str | None) -> int:
+    """Mount SOURCE for as long as COMMAND runs.
+
+    {} in the command and $CHUNKFS_MOUNT stand for the mount. Signals and the exit code are passed on.
+
+    \b
+    Example:
+      chunkfs run /data/em --block-size 128 -- python segment.py {}/s0
+    """
+    from chunkfs.mount.temporary import run_command, temporary_mount
+
+    with temporary_mount(spec, **_daemon_settings(libfuse, log_file)) as mounted:
+        try:
+            return run_command(command, mounted)
+        except OSError as error:
+            click.echo(f"chunkfs: {printable(command[0])}: cannot be run: {error.strerror}", err=True)
+            return 127 if isinstance(error, FileNotFoundError) else 126  # as in a shell
+
+
+def _daemon_settings(libfuse: str | None, log_file: str | None) -> dict[str, Any]:
+    return {
+        "libfuse": libfuse and int(libfuse),
+        "log_file": log_file and os.path.join(os.path.realpath(os.path.dirname(log_file)), os.path.basename(log_file)),
+        "debug": is_debugging(),
+    }
+
+
+def _describe(report: dict[str, Any]) -> str:
+    rows = {"source": report["source"], "state": report["state"]}
+    if report["state"] == "dead":
+        rows["state"] += " (the next `chunkfs mount` or `unmount` here clears it)"
+    elif report["state"] == "running":
+        rows |= {
+            "pid": report["pid"],
+            "libfuse": report["libfuse"],
+            "log file": report["log_file"] or "standard error",
+            "cache": f"{report['cache_used'] / 2**20:,.1f} of {report['cache_size'] / 2**20:,.0f} MiB",
+            "chunks decoded": f"{report['chunks_decoded']:,}",
+            "errors": f"{report['errors']:,}",
+        }
+    return "\n".join(map(printable, [report["mountpoint"], *(f"  {name:<16}{value}" for name, value in rows.items())]))
+
+
+COMMANDS = (mount, unmount, status, run)

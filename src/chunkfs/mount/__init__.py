@@ -1,0 +1,1 @@
+"""The tree as a FUSE filesystem. Only `adapter` imports a binding, and only the daemon imports that."""
