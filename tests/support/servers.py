@@ -1,6 +1,6 @@
 """Servers on loopback, as context managers and as fixtures. They fail, never skip, where a program is missing.
 
-To use a fixture, import it: `from support.servers import web  # noqa: F401`.
+To use the fixtures, import them in a conftest.py.
 """
 
 import os

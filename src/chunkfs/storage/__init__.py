@@ -1,22 +1,57 @@
 """Stores move bytes and know nothing of arrays. `open_source` picks one for what the user typed."""
 
 import os
+import threading
+from typing import TYPE_CHECKING
 
 from chunkfs.cache import Cache
-from chunkfs.errors import SourceError
-from chunkfs.options import AccessOptions
+from chunkfs.errors import AccessDeniedError, SourceError
+from chunkfs.options import AccessOptions, is_url
 from chunkfs.storage.base import Child, File, Place, Stat, Store
 from chunkfs.storage.local import LocalStore
+from chunkfs.storage.urls import redact
+
+if TYPE_CHECKING:
+    from chunkfs.storage.sites import Sites
 
 __all__ = ["Child", "File", "Place", "Stat", "Store", "open_source"]
 
 
 def open_source(source: str, cache: Cache, access: AccessOptions) -> Place:
-    """`source` is as `chunkfs.options.normalise_source` returns it."""
+    """`source` is as `chunkfs.options.normalise_source` returns it. Close the place's store when done."""
+    if is_url(source):
+        return _sites(cache, access, source).open(source)
     root = os.path.realpath(source)
     try:
         os.stat(root)
     except OSError as error:
         raise SourceError(error.strerror or str(error), source) from None
-    confined = access.shared and not access.allow_outside
-    return Place(LocalStore(cache, root, confined=confined, mountpoint=access.mountpoint), root)
+    return Place(_LocalSource(cache, root, access), root)
+
+
+class _LocalSource(LocalStore):
+    """A local store that owns the remote ones to which its metadata leads."""
+
+    def __init__(self, cache: Cache, root: str, access: AccessOptions) -> None:
+        confined = access.shared and not access.allow_outside
+        super().__init__(cache, root, confined=confined, mountpoint=access.mountpoint, open_url=self._follow_url)
+        self._access = access
+        self._lock = threading.Lock()
+        self._sites: Sites | None = None
+
+    def close(self) -> None:
+        if self._sites is not None:
+            self._sites.close()
+
+    def _follow_url(self, url: str) -> Place:
+        if not self._access.allow_outside:
+            raise AccessDeniedError(f"refers to {redact(url)}; pass --allow-outside to follow URLs", self._root)
+        with self._lock:
+            self._sites = self._sites or _sites(self.cache, self._access)
+        return self._sites.follow(url, self._root)
+
+
+def _sites(cache: Cache, access: AccessOptions, source: str | None = None) -> "Sites":
+    from chunkfs.storage.sites import Sites  # and with it urllib3, which a local source does without
+
+    return Sites(cache, access, source)

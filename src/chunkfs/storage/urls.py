@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from base64 import b64encode
 from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
@@ -54,7 +55,7 @@ def parse_url(url: str) -> tuple[Site, str]:
         bucket, _, path = rest.partition("/")
         if not _BUCKET_NAME.fullmatch(bucket):
             raise SourceError(f"does not start with a bucket name, as in {scheme}://BUCKET/PATH", redact(url))
-        return Site(scheme.replace("gcs", "gs"), bucket), _normalise(path)
+        return Site(scheme.replace("gcs", "gs"), bucket), normalise(path)
     if scheme not in _PORTS:
         raise SourceError(f"{scheme}:// is not supported; use a path, http://, https://, s3:// or gs://", redact(url))
     try:
@@ -66,7 +67,7 @@ def parse_url(url: str) -> tuple[Site, str]:
         raise SourceError("has no valid host and port (in a password, write / ? # as %2F %3F %23)", redact(url))
     host = (f"[{name}]" if ":" in name else name) + ("" if port in (None, _PORTS[scheme]) else f":{port}")
     login = f"{_unescape(parts.username or '')}:{_unescape(parts.password or '')}" if "@" in parts.netloc else ""
-    return Site(scheme, host, login, tidy(parts.query)), _normalise(_unescape(parts.path))
+    return Site(scheme, host, login, tidy(parts.query)), normalise(_unescape(parts.path))
 
 
 def escape(key: str) -> str:
@@ -79,9 +80,14 @@ def tidy(target: str) -> str:
     return quote(target, safe="%/:?@!$&'()*+,;=[]", errors="surrogateescape")
 
 
+def authorization(login: str) -> str:
+    """The header's value for user:password, or nothing for nobody."""
+    return f"Basic {b64encode(login.encode(errors='surrogateescape')).decode()}" if login else ""
+
+
 def _unescape(text: str) -> str:
     return unquote(text, errors="surrogateescape")
 
 
-def _normalise(path: str) -> str:
+def normalise(path: str) -> str:
     return posixpath.normpath("/" + path.lstrip("/"))

@@ -1,0 +1,71 @@
+"""The remote stores of one tree: that of the source, and those that its metadata leads to."""
+
+import re
+import threading
+
+from chunkfs.cache import Cache
+from chunkfs.errors import AccessDeniedError, OptionError, blame
+from chunkfs.options import AccessOptions, normalise_source
+from chunkfs.storage.base import Place
+from chunkfs.storage.client import Client
+from chunkfs.storage.remote import RemoteStore
+from chunkfs.storage.urls import BUCKET_SCHEMES, Site, parse_url, redact
+from chunkfs.storage.web import WebStore
+from chunkfs.storage.workers import Workers
+
+_REQUESTS_IN_FLIGHT = 64
+
+
+class Sites:
+    """One store for each site, so that places stay equal when metadata is read again. All share the connections."""
+
+    def __init__(self, cache: Cache, access: AccessOptions, source: str | None = None) -> None:
+        """`source` is None if it is local."""
+        if access.endpoint is not None and not re.match("https?://", access.endpoint, re.IGNORECASE):
+            raise OptionError("--endpoint must be a URL that starts with http:// or https://")
+        self.cache = cache
+        self.access = access
+        self.confined = access.shared and not access.allow_outside
+        self.client = Client(access.timeout)
+        self.workers = Workers(_REQUESTS_IN_FLIGHT)
+        self._home: Site | None = None
+        self._root: str | None = None
+        if source is not None:
+            self._home, self._root = parse_url(source)
+        self._lock = threading.Lock()
+        self._stores: dict[Site, RemoteStore] = {}
+
+    def open(self, url: str) -> Place:
+        site, key = parse_url(url)
+        if self._home is not None and site == Site(self._home.scheme, self._home.host):
+            site = self._home  # the same server, so the same login
+        with self._lock, blame(site.show(key)):
+            if site not in self._stores:
+                self._stores[site] = self._new_store(site)
+            return Place(self._stores[site], key)
+
+    def follow(self, reference: str, referrer: str) -> Place:
+        """Where a URL in metadata leads."""
+        url = normalise_source(reference) if reference.count("://") > 1 else reference
+        if not re.match("(https?|s3|gc?s)://", url, re.IGNORECASE):
+            raise AccessDeniedError(f"refers to {redact(reference)}, which is not a web or bucket URL", referrer)
+        if self.confined and self._home is not None and parse_url(url)[0][:2] != self._home[:2]:
+            raise AccessDeniedError(
+                f"refers to {redact(url)}, outside the source, which is shared; pass --allow-outside to follow it",
+                referrer,
+            )
+        return self.open(url)
+
+    def close(self) -> None:
+        self.workers.close()
+        self.client.close()
+
+    def _new_store(self, site: Site) -> RemoteStore:
+        root = self._root if site == self._home else None
+        if site.scheme not in BUCKET_SCHEMES:
+            return WebStore(self, site, root)
+        from chunkfs.storage.bucket import BucketStore
+
+        # An endpoint given for one cloud must not receive the other's credentials.
+        other_cloud = self._home is not None and self._home.scheme in {*BUCKET_SCHEMES} - {site.scheme}
+        return BucketStore(self, site, root, None if other_cloud else self.access.endpoint)

@@ -1,0 +1,49 @@
+import os
+from contextlib import ExitStack
+
+import pytest
+
+from chunkfs.cache import Cache
+from chunkfs.options import AccessOptions
+from chunkfs.storage import open_source
+from support.servers import S3, faulty, free_port, s3, web  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def loopback_only(monkeypatch):
+    """Hide this machine's credentials, and send whatever is not meant for loopback to a closed port on loopback."""
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "GOOGLE_")) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    nowhere = f"http://127.0.0.1:{free_port()}"
+    for name in ("http_proxy", "https_proxy", "AWS_METADATA_ENDPOINT", "AWS_EC2_METADATA_SERVICE_ENDPOINT"):
+        monkeypatch.setenv(name, nowhere)
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "GOOGLE_APPLICATION_CREDENTIALS"):
+        monkeypatch.setenv(name, "/nonexistent")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr("chunkfs.storage.client._FIRST_PAUSE", 0.001)
+
+
+@pytest.fixture
+def aws_keys(monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", S3.KEY)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", S3.SECRET)
+
+
+@pytest.fixture
+def connect():
+    """`connect(source, **access_options)` gives its Place, and closes the store after the test."""
+    with ExitStack() as stack:
+
+        def connect(source, **options):
+            access = AccessOptions(**{"ttl": 3600, **options})
+            place = open_source(str(source), Cache(access.cache_size, access.ttl), access)
+            stack.callback(place.store.close)
+            return place
+
+        yield connect
