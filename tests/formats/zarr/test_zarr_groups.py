@@ -49,6 +49,17 @@ def test_undeclared_members_cannot_be_listed_but_open_by_name(tmp_path, server):
         np.testing.assert_array_equal(read_tree(tree, "raw"), VOXELS)
 
 
+def test_damaged_consolidated_metadata_spoils_only_the_listing(tmp_path, server):
+    (write_group(tmp_path / "data", version=2) / ".zmetadata").write_text("{")
+    write_zarr(tmp_path / "data/raw", VOXELS, chunk=4, version=2)
+    with chunkfs.open(f"{server.url}/data") as tree:
+        with pytest.raises(SourceError, match="zmetadata: is not valid JSON"):
+            tree.listdir()
+        with pytest.raises(FileNotFoundError):
+            tree.listdir("other")
+        np.testing.assert_array_equal(read_tree(tree, "raw"), VOXELS)
+
+
 @both_versions
 def test_labels_come_from_their_list(tmp_path, server, version):
     write_ome_zarr(tmp_path / "image", [VOXELS], version=version)

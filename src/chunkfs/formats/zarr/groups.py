@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from chunkfs.errors import AccessDeniedError, UnlistableError
+from chunkfs.errors import SourceError, UnlistableError
 from chunkfs.formats.folder import Folder, natural_order
 from chunkfs.formats.metadata import read_json
 from chunkfs.formats.nodes import Node, Opener, is_valid_name
@@ -43,10 +43,13 @@ class ZarrGroup(Folder):
 
     def child(self, name: str) -> Node | None:
         node = super().child(name)
-        if node is None and self._place.store.is_remote and name in (_declared_children(self._group) or ()):
-            # A folder with no metadata, such as a row in some plates, is known only by what is declared below it.
-            folder = replace(self._group, place=self._place / name, content={}, attributes={})
-            return ZarrGroup(folder, self._opener) if _declared_children(folder) else None
+        if node is None and self._place.store.is_remote:
+            # A folder with no metadata, such as a row in some plates, is known only by the wells declared below it.
+            wells = _paths(_get(self._group.ome, "plate", "wells"))
+            if any(well.startswith(f"{name}/") for well in wells):
+                return ZarrGroup(
+                    replace(self._group, place=self._place / name, content={}, attributes={}), self._opener
+                )
         return node
 
 
@@ -80,7 +83,7 @@ def _declared_children(group: Document) -> set[str] | None:
 def _parent(group: Document) -> Document | None:
     try:
         return None if group.place.key == "/" else read_document(group.place.parent, group.version)
-    except AccessDeniedError:
+    except SourceError:  # it may lie outside the source
         return None
 
 
