@@ -1,5 +1,7 @@
 """Zarr on a web server that cannot list folders."""
 
+import gzip
+
 import numpy as np
 import pytest
 import zarr
@@ -103,6 +105,18 @@ def test_chunks_are_listed_by_probing(tmp_path, server, layout):
     write_zarr(tmp_path / "raw", voxels, chunk=2, **layout)
     with chunkfs.open(f"{server.url}/raw") as tree:
         assert tree.listdir("0/0") == ["1", "45"]
+
+
+def test_raw_chunks_that_grow_under_the_servers_compression(tmp_path, server):
+    def compress(exchange):
+        if exchange.status in (200, 206):
+            body = gzip.compress((tmp_path / exchange.path[1:]).read_bytes(), mtime=0)
+            exchange.answer(200, body, {"Content-Encoding": "gzip", "ETag": exchange.headers["ETag"]})
+
+    write_zarr(tmp_path / "raw", VOXELS, chunk=4, version=2, compressors=None)
+    server.fault = compress
+    with chunkfs.open(f"{server.url}/raw") as tree:
+        np.testing.assert_array_equal(read_tree(tree, ""), VOXELS)
 
 
 def test_a_refused_shard_is_not_an_absent_one(tmp_path, server):

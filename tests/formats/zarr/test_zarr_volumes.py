@@ -182,7 +182,7 @@ def test_a_chunk_that_expands_too_far_is_refused(tmp_path, name):
 def test_a_huge_file_in_place_of_a_chunk_is_not_read(tmp_path):
     write_zarr(tmp_path, VOXELS, chunk=4)
     os.truncate(tmp_path / "c/0/0/1", 1 << 30)
-    assert "needs at most" in failures(tmp_path)[1, 0, 0]
+    assert "the limit is" in failures(tmp_path)[1, 0, 0]
 
 
 def test_a_checksum_catches_a_flipped_bit(tmp_path):

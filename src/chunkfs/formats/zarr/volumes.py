@@ -39,11 +39,7 @@ class PlainVolume(Volume):
 
     def locate(self, cell: Cell) -> Location | None:
         file = self.keys.find(self.folder, cell)
-        if file is None:
-            return None
-        if file.size > self.chain.encoded_size:
-            raise SourceError(f"has {file.size:,} bytes, but a chunk needs at most {self.chain.encoded_size:,}", file)
-        return Location(file)
+        return None if file is None else Location(file)
 
     def decode(self, cell: Cell, location: Location, data: Bytes) -> NDArray[Any]:
         return self.chain.decode(data)
