@@ -1,0 +1,132 @@
+"""Neuroglancer precomputed: a folder with an `info` file, which describes a volume or a store of other objects."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from chunkfs.codecs.compression import decompress
+from chunkfs.errors import SourceError, blame
+from chunkfs.formats.metadata import parse_json
+from chunkfs.formats.nodes import Node, Opener
+from chunkfs.formats.precomputed.files import sample_names, sniff_compression
+from chunkfs.formats.precomputed.info import is_precomputed, is_volume, kind_of, parse_volume
+from chunkfs.formats.precomputed.names import CHUNK_NAME
+from chunkfs.formats.precomputed.pyramid import open_pyramid
+from chunkfs.formats.precomputed.shards import SHARD_NAME
+from chunkfs.formats.precomputed.stores import ANNOTATIONS, annotation_indexes, open_annotation_index, open_store
+from chunkfs.limits import MAX_METADATA_BYTES
+from chunkfs.storage import File, Place
+
+_MAX_KEY_DEPTH = 3  # how far above a scale's folder its `info` is looked for
+
+# What gives away a precomputed folder whose `info` cannot be parsed.
+_TELLING_TEXT = re.compile(rb'"(scales|num_channels|chunk_sizes|minishard_bits|neuroglancer_\w+)"')
+_TELLING_NAME = re.compile(r"[0-9.]+_[0-9.]+_[0-9.]+|[0-9.]+[nu]m|[0-9a-f]+\.shard")
+
+
+class _Info(NamedTuple):
+    file: File
+    document: dict[str, Any]
+
+
+def recognise(place: Place, opener: Opener) -> Node | None:
+    if place.is_file():
+        return _recognise_file(place)
+    info = _read_info(place)
+    return _open(info) if info else _open_part(place)
+
+
+def _recognise_file(place: Place) -> Node | None:
+    if place.name == "info":
+        info = _read_info(place.parent)
+        return info and _open(info)
+    if SHARD_NAME.fullmatch(place.name) or CHUNK_NAME.fullmatch(place.name):
+        folder = place.parent
+        for info in _infos_above(place):
+            if info.file.place.parent == folder or _describes(info, folder):
+                raise SourceError(f"is one file of a precomputed store; mount {info.file.place.parent} instead", place)
+    return None
+
+
+def _open(info: _Info) -> Node:
+    with blame(info.file):
+        if not is_volume(info.document):
+            return open_store(*info)
+        volume = parse_volume(info.document)
+        return open_pyramid(info.file, volume, volume.scales)
+
+
+def _open_part(folder: Place) -> Node | None:
+    """One scale of a volume, or one index of an annotation store."""
+    for info in _infos_above(folder):
+        if not _describes(info, folder):
+            continue
+        with blame(info.file):
+            if is_volume(info.document):
+                volume = parse_volume(info.document)
+                scales = [scale for scale in volume.scales if _leads_to(info, scale.key, folder)]
+                return open_pyramid(info.file, volume, scales[:1])
+            for member, is_spatial in annotation_indexes(info.document):
+                if _leads_to(info, member.get("key"), folder):
+                    return open_annotation_index(info.file, member, is_spatial)
+    return None
+
+
+def _describes(info: _Info, folder: Place) -> bool:
+    members = info.document.get("scales")
+    if kind_of(info.document) == ANNOTATIONS:
+        with suppress(SourceError):
+            members = [member for member, _ in annotation_indexes(info.document)]
+    return isinstance(members, list) and any(
+        isinstance(member, dict) and _leads_to(info, member.get("key"), folder) for member in members
+    )
+
+
+def _leads_to(info: _Info, key: object, folder: Place) -> bool:
+    return isinstance(key, str) and posixpath.normpath(posixpath.join(info.file.place.parent.key, key)) == folder.key
+
+
+def _infos_above(place: Place) -> Iterator[_Info]:
+    """Nearest first."""
+    folders: list[Place] = []
+    while len(folders) < _MAX_KEY_DEPTH and place.key != "/":
+        place = place.parent
+        folders.append(place)
+    return filter(None, place.store.map(_peek_info, folders))
+
+
+def _peek_info(folder: Place) -> _Info | None:
+    """For a folder that nobody asked to open: whatever is wrong with it is not our concern."""
+    try:
+        return _read_info(folder)
+    except SourceError:
+        return None
+
+
+def _read_info(folder: Place) -> _Info | None:
+    """None if there is no `info`, or if it is some other program's."""
+    place, data = folder / "info", b""
+    try:
+        if not place.is_file() or (file := place.file()) is None:
+            return None
+        with blame(file):
+            data = file.cached("info", _read_inflated, file)
+            document = parse_json(data)
+    except SourceError:
+        is_unreachable = folder.store.is_remote and not data
+        if is_unreachable or _TELLING_TEXT.search(data.replace(b"\0", b"")) or _has_telling_names(folder):
+            raise
+        return None
+    return _Info(file, document) if is_precomputed(document) else None
+
+
+def _read_inflated(file: File) -> bytes:
+    data = file.read_all(MAX_METADATA_BYTES, "the metadata")
+    compression = sniff_compression(data)
+    return data if compression is None else bytes(decompress(compression, data, MAX_METADATA_BYTES))
+
+
+def _has_telling_names(folder: Place) -> bool:
+    return any(_TELLING_NAME.fullmatch(name) for name in sample_names(folder).names)

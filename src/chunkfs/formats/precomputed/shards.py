@@ -1,0 +1,147 @@
+"""A folder of shards as a store of byte ranges under 64-bit keys. It knows nothing of what the values mean."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkfs.errors import AccessDeniedError, SourceError, UnlistableError
+from chunkfs.formats.precomputed.files import Sample, sample_names
+from chunkfs.formats.precomputed.morton import MortonGrid
+from chunkfs.formats.precomputed.shard import Shard
+from chunkfs.formats.precomputed.sharding import Sharding
+from chunkfs.storage import Place
+from chunkfs.storage.ranges import Span
+
+SHARD_NAME = re.compile(r"([0-9a-fA-F]+)\.(shard|index|data)")
+
+_MAX_PROBED_SHARD_BITS = 16  # where there is no listing
+
+
+class Shards(NamedTuple):
+    folder: Place
+    sharding: Sharding
+    grid: MortonGrid | None = None  # the keys that may occur, if not all
+
+    def find(self, key: int) -> Span | None:
+        """Where a key's value lies, still in the sharding's data encoding. None only if provably absent."""
+        number, minishard = self.sharding.address(key)
+        shard = self.open(number)
+        return shard and shard.find(key, minishard)
+
+    def open(self, number: int) -> Shard | None:
+        stem = self.sharding.stem(number)
+        try:
+            file = (self.folder / f"{stem}.shard").file()
+        except AccessDeniedError:  # which is how a bucket without listing says "absent"
+            if pair := self._open_pair(number):
+                return pair
+            raise
+        if file is not None:
+            return Shard(file, file, number, self.sharding, self.grid)
+        return self.folder.recent((self, number), self._open_missing, number)
+
+    def scan(self, near: Iterable[int] | None = None) -> Iterator[NDArray[np.uint64] | SourceError]:
+        """The keys of each minishard, or why it cannot be read. `near` limits the walk to those keys' minishards."""
+        if near is not None:
+            return self._keys_at(sorted(set(map(self.sharding.address, near))))
+        return self.scan_shards(self.numbers())
+
+    def scan_shards(self, numbers: Iterable[int]) -> Iterator[NDArray[np.uint64] | SourceError]:
+        return self._keys_at(itertools.chain.from_iterable(self.folder.store.map(self._occupied, numbers)))
+
+    def numbers(self) -> Iterable[int]:
+        """The shards that may exist."""
+        try:
+            found = {self.number_of(child.name) for child in self.folder.list()}
+        except (UnlistableError, AccessDeniedError):
+            if self.sharding.shard_bits > _MAX_PROBED_SHARD_BITS:
+                raise
+            return range(1 << self.sharding.shard_bits)
+        return sorted(number for number in found if number is not None)
+
+    def number_of(self, name: str) -> int | None:
+        """The shard that a file of this name belongs to."""
+        match = SHARD_NAME.fullmatch(name)
+        if match is None or (number := int(match[1], 16)) >> self.sharding.shard_bits:
+            return None
+        return number if self.sharding.stem(number) == match[1] else None
+
+    def mismatch(self) -> SourceError | None:
+        """Why the folder does not look like this store at all, if it does not."""
+        names = self._sample().names
+        if not names or any(self.number_of(name) is not None for name in names):
+            return None
+        return self._unexpected(min(names))
+
+    def doubt(self) -> SourceError | None:
+        """Why a missing shard would not prove that its keys are absent."""
+        if self.grid is not None and (error := self.mismatch()):  # other stores keep unrelated files beside shards
+            return error
+        for name in self._sample().names:
+            if (
+                SHARD_NAME.match(name)
+                and ".shard" in name
+                and self.number_of(name.partition(".")[0] + ".shard") is None
+            ):
+                return self._unexpected(name)
+        return None
+
+    def _open_missing(self, number: int) -> Shard | None:
+        if pair := self._open_pair(number):
+            return pair
+        if error := self.doubt():
+            raise error
+        expected = f"{self.sharding.stem(number)}.shard"
+        for name in self._sample().names:
+            if name.startswith(expected) and name != expected:  # compressed, or still being downloaded
+                raise SourceError(f"is missing, though there is a {name}", self.folder / expected)
+        return None
+
+    def _open_pair(self, number: int) -> Shard | None:
+        places = [self.folder / f"{self.sharding.stem(number)}.{extension}" for extension in ("index", "data")]
+        index, data = (place.file() for place in places)
+        if index and data:
+            return Shard(index, data, number, self.sharding, self.grid)
+        if index or data:
+            raise SourceError("is missing, though the other half of its shard is there", places[index is not None])
+        return None
+
+    def _occupied(self, number: int) -> list[tuple[int, int] | SourceError]:
+        try:
+            shard = self.open(number)
+            return [(number, minishard) for minishard in shard.occupied()] if shard else []
+        except SourceError as error:
+            return [SourceError(error.cause, self.folder) if error.where is None else error]
+
+    def _keys_at(
+        self, addresses: Iterable[tuple[int, int] | SourceError]
+    ) -> Iterator[NDArray[np.uint64] | SourceError]:
+        def keys(address: tuple[int, int] | SourceError) -> NDArray[np.uint64] | SourceError | None:
+            if isinstance(address, SourceError):
+                return address
+            try:
+                shard = self.open(address[0])
+                return shard.minishard(address[1]).keys if shard else None
+            except SourceError as error:
+                return error
+
+        last_error = None
+        for found in self.folder.store.map(keys, addresses):
+            if isinstance(found, SourceError):
+                if str(found) != last_error:  # a damaged shard index fails all its minishards alike
+                    yield found
+                last_error = str(found)
+            elif found is not None and len(found):
+                yield found
+
+    def _sample(self) -> Sample:
+        return self.folder.recent("sample", sample_names, self.folder)
+
+    def _unexpected(self, name: str) -> SourceError:
+        first, last = self.sharding.stem(0), self.sharding.stem((1 << self.sharding.shard_bits) - 1)
+        expected = f"{first}.shard" if first == last else f"{first}.shard to {last}.shard"
+        return SourceError(f"holds {name}, but `info` describes a sharded layout of {expected}", self.folder)

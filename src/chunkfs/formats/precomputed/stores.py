@@ -1,0 +1,73 @@
+"""The `info` of skeletons, meshes, annotations and other stores that are not volumes."""
+
+import copy
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from chunkfs.errors import SourceError
+from chunkfs.formats.metadata import integer, list_of, mapping, optional, required, text
+from chunkfs.formats.nodes import Blob, FixedGroup, Group, Node, is_valid_name
+from chunkfs.formats.precomputed.info import kind_of, sharding_of
+from chunkfs.formats.precomputed.morton import MortonGrid
+from chunkfs.formats.precomputed.objects import LooseFiles, ShardedFiles, ShardedMeshes
+from chunkfs.formats.precomputed.shards import Shards
+from chunkfs.limits import MAX_RANK
+from chunkfs.storage import File
+
+ANNOTATIONS = "neuroglancer_annotations_v1"
+
+
+def open_store(file: File, document: Mapping[str, Any]) -> Group:
+    if kind_of(document) == ANNOTATIONS:
+        return _open_annotations(file, document)
+    folder, mtime, sharding = file.place.parent, file.stat.mtime, sharding_of(document)
+    extras = {"info": _info_blob(file, {name: value for name, value in document.items() if name != "sharding"})}
+    if sharding is None:
+        return LooseFiles(folder, mtime, extras)
+    files = ShardedMeshes if kind_of(document) == "neuroglancer_multilod_draco" else ShardedFiles
+    return files(Shards(folder, sharding), mtime, extras)
+
+
+def annotation_indexes(document: Mapping[str, Any]) -> Iterator[tuple[dict[str, Any], bool]]:
+    """The member that describes each folder of an annotation store, and whether its keys are cells of a grid."""
+    if by_id := optional(document, "by_id", mapping):
+        yield by_id, False
+    for name in ("relationships", "spatial"):
+        for member in optional(document, name, list_of(mapping)) or ():
+            yield member, name == "spatial"
+
+
+def open_annotation_index(file: File, member: Mapping[str, Any], is_spatial: bool) -> Group:
+    folder, sharding = file.place.parent.follow(required(member, "key", text)), sharding_of(member)
+    if sharding is None:
+        return LooseFiles(folder, file.stat.mtime)
+    grid = None
+    if is_spatial:
+        shape = required(member, "grid_shape", list_of(integer))
+        if not 1 <= len(shape) <= MAX_RANK or min(shape) < 1:
+            raise SourceError(f'"grid_shape" should have from 1 to {MAX_RANK} sides, each at least 1')
+        grid = MortonGrid.of(shape)
+    return ShardedFiles(Shards(folder, sharding, grid), file.stat.mtime)
+
+
+def _open_annotations(file: File, document: Mapping[str, Any]) -> Group:
+    shown = copy.deepcopy(document)
+    folders: dict[str, Node] = {}
+    for position, (member, is_spatial) in enumerate(annotation_indexes(shown)):
+        index = open_annotation_index(file, member, is_spatial)
+        name = member["key"].rstrip("/")
+        if not is_valid_name(name):  # a key is a path, and may lead anywhere
+            name = f"index{position}"
+        while name in folders or name in ("info", "attributes.json"):
+            name += "_"
+        folders[name] = index
+        member["key"] = name
+        member.pop("sharding", None)
+    group = FixedGroup("precomputed", {"info": _info_blob(file, shown), **folders}, file.stat.mtime)
+    group.holds_only_files = True
+    return group
+
+
+def _info_blob(file: File, document: Mapping[str, Any]) -> Blob:
+    return Blob.of_bytes(json.dumps(document).encode(), file.stat.mtime)
