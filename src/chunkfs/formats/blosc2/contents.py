@@ -1,0 +1,206 @@
+"""Opening a frame: read its two ends, and work out whether it holds an array, a store or nothing to show."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from chunkfs.errors import SourceError, blame
+from chunkfs.formats.blosc2 import header as ends
+from chunkfs.formats.blosc2 import values
+from chunkfs.formats.blosc2.frame import NAN_RUN, Frame
+from chunkfs.formats.blosc2.layout import Layout, parse_dtype, parse_layout, parse_tensor, stand_in_dtype
+from chunkfs.formats.blosc2.members import Embedded
+from chunkfs.formats.blosc2.stream import Stream
+from chunkfs.formats.blosc2.volumes import ChunkedVolume, StreamVolume, slab_shape
+from chunkfs.formats.nodes import Level, Pyramid
+from chunkfs.formats.volume import Volume
+from chunkfs.limits import MAX_CHUNK_BYTES, check_size
+from chunkfs.storage import File
+
+PEEK_BYTES = 4096  # nearly always the whole header, or the whole trailer
+_MAX_TRAILER_BYTES = 16 << 20
+_UNPACKED_WEIGHT = 30  # memory per byte of typical msgpack
+
+_MEMBER_TABLE = "estore_metadata"
+_TENSOR_NOTE = "__pack_tensor__"
+_STORE_MARKS = ("b2embed", "b2dict", "b2tree")
+
+# These look like any other frame, and most would read as zeros.
+_EXPRESSION = "a saved lazy expression, which holds no values; compute it and save the result"
+_REMOTE = "a reference to a remote array, which holds at most a cache; download the array instead"
+_REMOTE_STORE = "a reference to a remote store, which holds at most a cache; download the store instead"
+_REFUSED = {
+    "LazyArray": _EXPRESSION,
+    "proxy-source": "a proxy, which holds only the chunks fetched so far; mount its source instead",
+    "b2remote_store": _REMOTE_STORE,
+    "remote-store": _REMOTE_STORE,
+    "vlarray": "an ObjectArray of serialised objects, not an array of numbers",
+    "batcharray": "a BatchArray of serialised objects, not an array of numbers",
+    "listarray": "a ListArray of serialised objects, not an array of numbers",
+}
+
+
+class RefusedError(SourceError):
+    """The frame is sound, but of a kind that holds no voxels."""
+
+
+@dataclass(frozen=True)
+class Contents:
+    held: Pyramid | Embedded
+    header: ends.FrameHeader
+    metadata: Mapping[str, Mapping[str, Any]]  # "metalayers" and "vlmeta", where there are any
+    warnings: tuple[str, ...]
+    nbytes: int
+
+
+def read_contents(file: File, head: bytes | None = None) -> Contents:
+    """`head` is the first `PEEK_BYTES`, if the caller has them."""
+    with blame(file):
+        return file.cached("blosc2 contents", _read_contents, file, head)
+
+
+def _read_contents(file: File, head: bytes | None) -> Contents:
+    head = head or file.read(0, min(file.size, PEEK_BYTES))
+    header = ends.parse_header(head)
+    if file.size < header.frame_length:
+        raise SourceError(
+            f"has {file.size:,} of the frame's {header.frame_length:,} bytes (incomplete copy?). "
+            "The index is at the end, so no chunk can be found"
+        )
+    frame = Frame(file, header)
+    metalayers = ends.parse_metalayers(head[: header.length] + file.read(min(len(head), header.length), header.length))
+    _refuse_by_kind(metalayers)
+    _refuse_plugins(frame)
+    name = "b2nd" if "b2nd" in metalayers else "caterva"
+    layout = parse_layout(metalayers.pop(name)) if name in metalayers else None
+    vlmeta, warnings = _read_vlmeta(frame, head)
+    is_store = _MEMBER_TABLE in vlmeta or any(mark in metalayers for mark in _STORE_MARKS)
+    table = vlmeta.pop(_MEMBER_TABLE, None)
+    # First, so that other values cannot use up its room.
+    vlmeta = dict(sorted(vlmeta.items(), key=lambda item: item[0] != _TENSOR_NOTE))
+    metadata, left_out, weight = values.unpack_all(metalayers, vlmeta)
+    warnings += left_out
+    weight *= _UNPACKED_WEIGHT
+    if ends.is_frame(file.read(header.frame_length, min(file.size, header.frame_length + 10))):
+        warnings.append("more frames follow the first in this file; only the first is shown")
+
+    if is_store:
+        embedded = _embedded(frame, layout, table)
+        return Contents(embedded, header, metadata, (*warnings, *embedded.warnings), weight + embedded.nbytes)
+    if layout is not None:
+        volume, doubt = _array(frame, layout)
+        metadata = {name: vars(layout), **metadata}
+    else:
+        volume, doubt = _flat(frame, metadata.get("vlmeta", {}).get(_TENSOR_NOTE))
+    if doubt:
+        shown = volume.dtype.name if volume.dtype.kind == "u" else f"items of {volume.dtype.itemsize} bytes"
+        warnings.append(f"{doubt}, so it is shown as {shown}; pass --dtype if you know its type")
+    level = Level(
+        volume=volume,
+        format="blosc2",
+        name=file.place.parent.name if header.is_sparse else file.place.name,
+        mtime=file.stat.mtime,
+        dtype_is_guess=bool(doubt),
+        metadata=metadata,
+    )
+    return Contents(
+        Pyramid(levels=(level,), warnings=tuple(warnings)), header, metadata, tuple(warnings), weight + 3000
+    )
+
+
+def _refuse_by_kind(metalayers: Mapping[str, bytes]) -> None:
+    for name, kind in _REFUSED.items():
+        if name in metalayers:
+            raise RefusedError(f"is {kind}")
+    if "b2o" in metalayers:
+        mark = values.unpack(metalayers["b2o"][: values.MAX_SHOWN_BYTES])
+        kind = str(mark.get("kind"))[:60] if isinstance(mark, dict) else "unknown"
+        if kind in ("lazyexpr", "lazyudf", "menudet"):
+            raise RefusedError(f"is {_EXPRESSION}")
+        if kind == "c2array" or kind.startswith("remote"):
+            raise RefusedError(f"is {_REMOTE}")
+        raise RefusedError(f"is a serialised object of kind {kind!r}, not an array of numbers")
+
+
+def _refuse_plugins(frame: Frame) -> None:
+    """Say so now, not at every read. Only a chunk can settle it: the frame merely names a default."""
+    if frame.header.names_plugin and frame.count():
+        location = frame.locate(0)
+        if location is not None and location.detail != NAN_RUN:
+            frame.stored(0, location).header()
+
+
+def _read_vlmeta(frame: Frame, head: bytes) -> tuple[dict[str, bytes | None], list[str]]:
+    """Also gives a warning if the trailer is damaged, which leaves the chunks readable."""
+    file, end = frame.file, frame.header.frame_length
+    tail = head[:end] if end <= len(head) else file.read(end - PEEK_BYTES, end)
+    try:
+        length = ends.parse_trailer_length(tail[-ends.TRAILER_END_BYTES :], end - frame.header.length)
+        stop = min(end, end - length + _MAX_TRAILER_BYTES)
+        return ends.parse_vlmeta(tail[-length:] if length <= len(tail) else file.read(end - length, stop)), []
+    except SourceError as error:
+        if error.where is not None:  # from the store, and says nothing about the trailer
+            raise
+        return {}, [f"{error.cause}, so no vlmeta is shown"]
+
+
+def _array(frame: Frame, layout: Layout) -> tuple[Volume, str | None]:
+    """Gives the volume, and the reason if its dtype is a guess."""
+    header, doubt = frame.header, None
+    dtype = None if layout.dtype is None else parse_dtype(layout.dtype)
+    # The layout of the chunks settles a quarrel between the dtype and the typesize.
+    if dtype is None or (dtype.itemsize != header.typesize and not _fits(frame, layout, dtype)):
+        doubt = "the array records no dtype"
+        if layout.dtype is not None:
+            doubt = f"the array's dtype {layout.dtype[:60]!r} does not describe items of {header.typesize} bytes"
+        dtype = stand_in_dtype(header.typesize)
+    if layout.chunks and not _fits(frame, layout, dtype):
+        raise SourceError(
+            f"an array of shape {list(layout.shape)} needs {layout.chunks:,} chunks of "
+            f"{layout.items_per_chunk * dtype.itemsize:,} bytes, but the frame holds {header.size:,} bytes "
+            f"in chunks of {header.chunk_size or 0:,} (damaged, or not written to the end?)"
+        )
+    if not layout.chunks and header.size:
+        raise SourceError(f"the array's shape is {list(layout.shape)}, but the frame holds {header.size:,} bytes")
+    check_size("a chunk", layout.items_per_chunk * dtype.itemsize, MAX_CHUNK_BYTES)
+    shapes = {name: getattr(layout, name)[::-1] for name in ("shape", "chunk_shape", "block_shape")}
+    return ChunkedVolume(frame=frame, dtype=dtype, **shapes), doubt
+
+
+def _fits(frame: Frame, layout: Layout, dtype: np.dtype[Any]) -> bool:
+    size = layout.items_per_chunk * dtype.itemsize
+    return frame.header.chunk_size == size and frame.header.size == size * layout.chunks
+
+
+def _flat(frame: Frame, note: object) -> tuple[Volume, str | None]:
+    """A frame with no array metalayer: a saved tensor if it has a `note`, or else one row of items."""
+    header = frame.header
+    shape, dtype = parse_tensor(note) or ((), None)
+    if dtype is not None and math.prod(shape) * dtype.itemsize == header.size:
+        shape, doubt = shape[::-1], None
+    else:
+        doubt = "the frame records no dtype" if note is None else "the tensor's shape and dtype do not fit its bytes"
+        dtype = stand_in_dtype(1 if header.size % header.typesize else header.typesize)
+        shape = (header.size // dtype.itemsize,)
+        if header.chunk_size is not None and not header.chunk_size % dtype.itemsize:
+            chunk_shape = (header.chunk_size // dtype.itemsize,)
+            return ChunkedVolume(frame=frame, shape=shape, chunk_shape=chunk_shape, dtype=dtype), doubt
+    slab = slab_shape(shape, dtype.itemsize)
+    return StreamVolume(stream=Stream(frame), shape=shape, chunk_shape=slab, dtype=dtype), doubt
+
+
+def _embedded(frame: Frame, layout: Layout | None, table: bytes | None) -> Embedded:
+    """The members are in a plain frame of bytes, or in a one-dimensional array of them."""
+    try:
+        members = values.unpack(values.expand(table, _MAX_TRAILER_BYTES)) if table or frame.header.size else None
+    except SourceError as error:
+        raise SourceError(f"the table of its members {error.cause}") from None
+    members = {"embed_map": {}} if members is None else members
+    if layout is None:
+        return Embedded(Stream(frame), frame.header.size, members)
+    if len(layout.shape) != 1 or not _fits(frame, layout, np.dtype("u1")):
+        raise SourceError("is a store, but does not hold its members as one row of bytes")
+    return Embedded(Stream(frame, layout.chunk_shape[0]), layout.shape[0], members)

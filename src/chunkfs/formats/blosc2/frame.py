@@ -1,0 +1,165 @@
+"""A frame as a numbered sequence of chunks. The index is read in pages, so its length does not matter."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkfs.codecs import Bytes, blosc2
+from chunkfs.errors import SourceError
+from chunkfs.formats.blosc2.chunk import StoredChunk
+from chunkfs.formats.blosc2.header import FrameHeader
+from chunkfs.formats.volume import Location
+from chunkfs.grid import Vector
+from chunkfs.limits import MAX_CHUNK_BYTES, MAX_INDEX_BYTES
+from chunkfs.storage import File
+
+PAGE = 1 << 14  # index entries
+_PIECE_BYTES = 1 << 20
+
+# Index entries that stand for a whole chunk. Any other negative entry is damage.
+_ZEROS, _NANS, _UNINITIALISED = ((run << 56) - (1 << 63) for run in (blosc2.ZEROS, blosc2.NANS, blosc2.UNINITIALISED))
+
+# What a Location's `detail` may say.
+NAN_RUN = "a run of NaN"
+_SHARED = "another entry points here too"
+
+
+class _Page(NamedTuple):
+    entries: NDArray[np.int64]
+    following: NDArray[np.int64]  # for each entry, the next higher one; negated if the entry occurs twice
+
+    @property
+    def nbytes(self) -> int:
+        return self.entries.nbytes + self.following.nbytes
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: File  # of a sparse frame, chunks.b2frame
+    header: FrameHeader
+
+    def count(self) -> int:
+        """The number of chunks."""
+        if self.header.chunk_size is not None:
+            return -(-self.header.size // self.header.chunk_size)
+        return self._index().header().size // 8 if self.header.size else 0
+
+    def locate(self, number: int) -> Location | None:
+        """None for a chunk of zeros, or one never written. The range may run past the end of the chunk."""
+        page = self.file.cached(("blosc2 index", number // PAGE), self._read_page, number // PAGE)
+        entry, following = page.entries.item(number % PAGE), page.following.item(number % PAGE)
+        header = self.header
+        if entry in (_ZEROS, _UNINITIALISED):
+            return None
+        if entry == _NANS:
+            return Location(self.file, 0, 0, NAN_RUN)
+        if not 0 <= entry < (1 << 32 if header.is_sparse else header.stored):
+            raise SourceError(f"the index is damaged: it puts chunk {number} at {entry:,}", self.file)
+        detail = _SHARED if following < 0 else None
+        if header.is_sparse:
+            place = self.file.place.parent / f"{entry:08X}.chunk"
+            file = place.file()
+            if file is None:
+                self._check_unchanged()
+                raise SourceError(f"is missing, but should hold chunk {number} (incomplete copy?)", place)
+            return Location(file, 0, min(file.size, self._longest_chunk), detail)
+        stop = min(abs(following), entry + self._longest_chunk, header.stored)
+        return Location(self.file, header.length + entry, header.length + stop, detail)
+
+    def stored_numbers(self, start: int, stop: int) -> Iterator[NDArray[np.int64] | SourceError]:
+        """In batches, the chunks from `start` to `stop` that are not absent, and the errors of unreadable pages."""
+        for page in range(start // PAGE, -(-stop // PAGE)):
+            try:
+                self._checked_index()
+            except SourceError as error:
+                yield error
+                return
+            try:
+                entries = self._read_entries(page)
+            except SourceError as error:
+                yield error
+                continue
+            numbers = page * PAGE + np.flatnonzero((entries != _ZEROS) & (entries != _UNINITIALISED))
+            yield numbers[(start <= numbers) & (numbers < stop)]
+
+    def decode(
+        self, number: int, location: Location, data: Bytes, size: int, block_shape: Vector | None
+    ) -> Bytes | None:
+        """The `size` bytes of a chunk, given what lies at its location. None for a run of NaN."""
+        if location.detail == NAN_RUN:
+            return None
+        chunk = self.stored(number, location)
+        if self.header.is_sparse:
+            self._check_unchanged()
+        with chunk.blamed():
+            if len(data) < blosc2.HEADER_BYTES:  # a damaged entry for another chunk may have cut the range short
+                data = chunk.fetch(0, min(blosc2.HEADER_BYTES, chunk.limit - chunk.start))
+            header = blosc2.parse_header(data)
+            _check_chunk(header, location, size)
+            if len(data) < header.stored:
+                data = chunk.fetch(0, header.stored)
+            if header.run == blosc2.NANS:
+                return None
+            return blosc2.decompress(header, data, self.header.typesize, block_shape)
+
+    def read(self, number: int, size: int, start: int, stop: int) -> Bytes:
+        """A range of the decoded bytes of a chunk that should have `size` of them."""
+        location = self.locate(number)
+        if location is None:
+            return bytes(stop - start)
+        if location.detail == NAN_RUN:
+            item = blosc2.run_item(blosc2.NANS, self.header.typesize)
+            return (item * ((stop - start) // len(item) + 2))[start % len(item) :][: stop - start]
+        chunk = self.stored(number, location)
+        with chunk.blamed():
+            _check_chunk(chunk.header(), location, size)
+        data = chunk.read(start, stop, self.header.typesize, _PIECE_BYTES, MAX_CHUNK_BYTES)
+        if self.header.is_sparse:
+            self._check_unchanged()
+        return data
+
+    def stored(self, number: int, location: Location) -> StoredChunk:
+        limit = location.file.size if self.header.is_sparse else self.header.index_start
+        return StoredChunk(location.file, location.start, limit, f"chunk {number}")
+
+    @property
+    def _longest_chunk(self) -> int:
+        """Writers store a chunk as it is if compression would make it longer."""
+        return (self.header.chunk_size or MAX_CHUNK_BYTES) + blosc2.HEADER_BYTES
+
+    def _check_unchanged(self) -> None:
+        """A sparse frame's chunk files mean something only with the index that names them."""
+        self.file.read(0, 1)
+
+    def _index(self) -> StoredChunk:
+        return StoredChunk(self.file, self.header.index_start, self.header.frame_length, "the index")
+
+    def _checked_index(self) -> StoredChunk:
+        index = self._index()
+        size = index.header().size
+        if size != 8 * self.count():
+            raise SourceError(f"the index has {size:,} bytes, but the frame has {self.count():,} chunks", self.file)
+        return index
+
+    def _read_entries(self, page: int) -> NDArray[np.int64]:
+        start, stop = 8 * PAGE * page, 8 * min(PAGE * (page + 1), self.count())
+        return np.frombuffer(self._checked_index().read(start, stop, 8, 8 * PAGE, MAX_INDEX_BYTES), "<i8")
+
+    def _read_page(self, page: int) -> _Page:
+        entries = self._read_entries(page).copy()  # or it would keep a larger piece alive
+        offsets, position, uses = np.unique(entries, return_inverse=True, return_counts=True)
+        following = np.append(offsets[1:], np.iinfo(np.int64).max)
+        return _Page(entries, np.where(uses > 1, -following, following)[position])
+
+
+def _check_chunk(header: blosc2.ChunkHeader, location: Location, size: int) -> None:
+    if header.size != size:
+        raise SourceError(f"claims to hold {header.size:,} bytes, but should hold {size:,}")
+    if header.stored > 4 * size + (1 << 20):  # room for a table of the smallest blocks, and a dictionary
+        raise SourceError(f"claims to take {header.stored:,} bytes to store {size:,}")
+    # No writer stores two chunks in one place, but an index with a stretch of zeros in it says just that.
+    if location.detail == _SHARED and header.run != blosc2.REPEAT:
+        raise SourceError("has the same place as another chunk, so the index is damaged")

@@ -1,0 +1,143 @@
+"""Blosc2 stores as groups. A key's frame is a file, in a folder or a zip, or is embedded in the store's .b2e frame."""
+
+import posixpath
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from chunkfs.errors import SourceError, UnlistableError
+from chunkfs.formats.blosc2.contents import RefusedError, read_contents
+from chunkfs.formats.blosc2.members import EMBED_NAME, Embedded, Members
+from chunkfs.formats.folder import natural_order
+from chunkfs.formats.nodes import Group, Node, Opener, Pyramid, Unopened
+from chunkfs.storage import Child, File, Place
+
+SPARSE_NAME = "chunks.b2frame"
+_SUFFIXES = (".b2nd", ".b2f", ".b2b")
+_ATTRIBUTES_KEY = "__vlmeta__"
+
+
+@dataclass(frozen=True)
+class _Path:
+    """One path of a store, in each of its two halves that has it."""
+
+    files: Place | None
+    embedded: Place | None
+    doubt: SourceError | None = None  # why the embedded half cannot be read
+    above: frozenset[Hashable] = frozenset()  # the folders that lead here
+
+    def frame(self, name: str) -> Place | None:
+        """Found by probing, which also works where nothing can be listed."""
+        if self.files is not None:
+            places = [self.files / (name + suffix) for suffix in _SUFFIXES]
+            for place, stat in zip(places, list(self.files.store.map(Place.stat, places)), strict=True):
+                if stat is not None or (place.store.is_remote and (place / SPARSE_NAME).is_file()):
+                    return place
+        if self.embedded is not None and (self.embedded / name).is_file():
+            return self.embedded / name
+        return None
+
+    def below(self, name: str) -> "_Path | None":
+        files = self.files / name if self.files and _key_of(name) is None and _is_folder(self.files / name) else None
+        embedded = self.embedded / name if self.embedded and any((self.embedded / name).list()) else None
+        above = self.above | {_identity(self.files)} - {None}
+        if _identity(files) in above:
+            raise SourceError("is a link back to a folder above it, which would make the tree endless", files)
+        return _Path(files, embedded, self.doubt, above) if files or embedded else None
+
+
+class _StoreGroup(Group):
+    format = "blosc2"
+
+    def __init__(self, path: _Path, opener: Opener, mtime: float, warnings: Iterable[str] = (), *hidden: str) -> None:
+        self.mtime, self.warnings = mtime, tuple(warnings)
+        self._path = path
+        self._opener = opener
+        self._hidden = (_ATTRIBUTES_KEY, *hidden)
+        vlmeta = None
+        try:
+            if (place := path.frame(_ATTRIBUTES_KEY)) is not None:
+                vlmeta = read_contents(_frame_file(place)).metadata.get("vlmeta")
+        except SourceError as error:
+            self.warnings += (f"the group's attributes are left out: {error}",)
+        # Not at the top level, where a name such as "dimensions" would mean something to N5 readers.
+        self.attributes = {"chunkfs": {"format": self.format, **({"vlmeta": vlmeta} if vlmeta else {})}}
+
+    def children(self) -> Iterable[Child]:
+        files, embedded = self._path.files, self._path.embedded
+        found: dict[str, bool | None] = {}
+        for name, is_folder in files.list() if files else ():
+            key = _key_of(name)
+            found[key or name] = bool(key or is_folder or found.get(name)) or None  # another file may be a container
+        found |= {name: True for name, _ in (embedded.list() if embedded else ())}
+        return [Child(name, found[name]) for name in sorted(found, key=natural_order) if name not in self._hidden]
+
+    def child(self, name: str) -> Node | None:
+        if name in self._hidden:
+            return None
+        path = self._path
+        place, below = path.frame(name), path.below(name)
+        group = _StoreGroup(below, self._opener, self.mtime) if below else None
+        if place is not None:
+            return Unopened(partial(self._open_member, place, group), self.mtime)
+        if group is not None:
+            return group
+        if path.files and _key_of(name) is None and (path.files / name).is_file():
+            return self._opener(path.files / name)
+        if path.doubt is not None:
+            raise path.doubt.with_traceback(None)
+        return None
+
+    def _open_member(self, place: Place, below: Group | None) -> Node:
+        node = open_frame(_frame_file(place), self._opener)
+        return replace(node, beside=below) if isinstance(node, Pyramid) else node  # a key may have keys below it
+
+
+def open_store(files: Place, embed: File, opener: Opener) -> Group:
+    """A folder or a zip. If its .b2e frame cannot be read, that stays in view and the other members still show."""
+    warnings = files.store.warnings if isinstance(files.store, Members) else []
+    try:
+        contents = read_contents(embed)
+        if not isinstance(contents.held, Embedded):
+            raise SourceError("has no table of members", embed)
+    except RefusedError:
+        raise
+    except SourceError as error:
+        warnings = [*warnings, f"members embedded in {EMBED_NAME} are left out: {error}"]
+        return _StoreGroup(_Path(files, None, error), opener, embed.stat.mtime, warnings)
+    path = _Path(files, Place(contents.held, "/"))
+    return _StoreGroup(path, opener, embed.stat.mtime, [*warnings, *contents.warnings], EMBED_NAME)
+
+
+def open_frame(file: File, opener: Opener, head: bytes | None = None) -> Node:
+    contents = read_contents(file, head)
+    if isinstance(contents.held, Pyramid):
+        return contents.held
+    return _StoreGroup(_Path(None, Place(contents.held, "/")), opener, file.stat.mtime, contents.warnings)
+
+
+def _key_of(name: str) -> str | None:
+    """The key that a file of this name holds."""
+    stem, suffix = posixpath.splitext(name)
+    return stem if suffix in _SUFFIXES else None
+
+
+def _frame_file(place: Place) -> File:
+    file = (place if place.is_file() else place / SPARSE_NAME).file()
+    if file is None:
+        raise SourceError(f"is a folder without {SPARSE_NAME}, so it is not a frame", place)
+    return file
+
+
+def _is_folder(place: Place) -> bool:
+    stat = place.stat()
+    if stat is not None or not place.store.is_remote:
+        return stat is not None and stat.is_folder
+    try:
+        return any(place.list())
+    except UnlistableError:
+        return True  # nothing says otherwise, and whoever knows a key below it can then read that
+
+
+def _identity(folder: Place | None) -> Hashable:
+    return stat.version if folder and (stat := folder.stat()) else None
