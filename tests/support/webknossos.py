@@ -54,7 +54,7 @@ def write_layer(dataset, name, array, *, offset=(0, 0, 0), mags=((1, 1, 1),), me
     for mag in mags:
         corner = [start // factor for start, factor in zip(offset, mag, strict=True)]
         write_wkw(dataset / name / mag_name(mag), at_mag(array, mag, offset), offset=corner, **wkw_options)
-    return layer_entry(name, array.shape, offset=offset, mags=mags, **(members or {}))
+    return layer_entry(name, array.shape, offset=offset, mags=mags) | (members or {})
 
 
 def write_dataset(path, *layers, scale=(4, 4, 40), unit=None):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from chunkfs.errors import SourceError
-from chunkfs.formats.metadata import integer, list_of, mapping, number, optional, positive_number, text
+from chunkfs.formats.metadata import integer, list_of, mapping, number, optional, text
 
 T = TypeVar("T")
 Attributes = Mapping[str, Any]
@@ -44,7 +44,7 @@ def calibrate(rank: int, own: Attributes, level: int | None, group: Attributes, 
     """`group` and `finest` are the attributes of the pyramid and its s0. They are empty if there is no such thing."""
     axes = _axes(own, rank) or _axes(finest, rank) or _axes(group, rank)
     voxel = _voxel(own, rank, axes)
-    base = _voxel(finest, rank, axes) or _voxel(group, rank, axes)
+    base = _completed(_voxel(finest, rank, axes), _voxel(group, rank, axes))
     factors = _stated_factors(own, group, level, rank)
 
     if voxel and base and level and voxel.units == base.units and voxel.size != base.size:
@@ -58,25 +58,31 @@ def calibrate(rank: int, own: Attributes, level: int | None, group: Attributes, 
         return Calibration(axes, voxel.size, voxel.units, base_size, voxel.centre)
 
     factors = factors or _guessed_factors(own, finest, level or 0, rank)
-    if voxel is None:
-        voxel = _inherited(base, factors) if base else _Voxel((1.0,) * rank)
+    voxel = _completed(voxel, base and _inherited(base, factors)) or _Voxel((1.0,) * rank)
     return Calibration(axes, _times(voxel.size, factors), voxel.units, voxel.size, voxel.centre)
 
 
 def _voxel(attributes: Attributes, rank: int, axes: tuple[str, ...] | None) -> _Voxel | None:
     """The first convention that applies, in the order in which Fiji and Paintera try them."""
     transform = _transform(attributes)
-    if size := _get(transform, "scale", list_of(positive_number, rank)):
+    if size := _get(transform, "scale", list_of(_size, rank)):
         centre = _get(transform, "translate", list_of(number, rank))
         return _Voxel(size, _units(transform, rank, axes), centre, is_own=True)
     pixel = _get(attributes, "pixelResolution", mapping) or {"dimensions": attributes.get("pixelResolution")}
-    if size := _vector(pixel, "dimensions", positive_number, rank, 1.0):
+    if size := _vector(pixel, "dimensions", _size, rank, 1.0):
         return _Voxel(size, _units(pixel if "unit" in pixel else attributes, rank, axes))
-    size = _vector(attributes, "resolution", positive_number, rank, 1.0)
+    size = _vector(attributes, "resolution", _size, rank, 1.0)
     centre = _vector(attributes, "offset", number, rank, 0.0)
     if size:
         return _Voxel(size, _units(attributes, rank, axes), centre)
     return _Voxel((1.0,) * rank, None, centre) if centre else None
+
+
+def _completed(voxel: _Voxel | None, fallback: _Voxel | None) -> _Voxel | None:
+    """A level may give just its offset, and leave the size to s0 or the group."""
+    if voxel and fallback and voxel.units is None:
+        return replace(fallback, centre=voxel.centre)
+    return voxel or fallback
 
 
 def _inherited(base: _Voxel, factors: Numbers) -> _Voxel:
@@ -116,7 +122,7 @@ def _stated_factors(own: Attributes, group: Attributes, level: int | None, rank:
     for table in (group.get("scales"), group.get("downsamplingFactors")):
         if level is not None and isinstance(table, list):
             candidates += table[level : level + 1]
-    parsed = (_vector({"factors": factors}, "factors", positive_number, rank, 1.0) for factors in candidates)
+    parsed = (_vector({"factors": factors}, "factors", _size, rank, 1.0) for factors in candidates)
     return next(filter(None, parsed), None)
 
 
@@ -137,6 +143,13 @@ def _vector(holder: Attributes, name: str, parse: Callable[[Any], float], rank: 
     """One number per axis. Viewers' writers give x, y and z whatever the rank."""
     values = _get(holder, name, list_of(parse))
     return (*values, *[rest] * rank)[:rank] if values and len(values) in (rank, 3) else None
+
+
+def _size(value: Any) -> float:
+    """Within a range in which products and ratios stay finite."""
+    if not 1e-30 < number(value) < 1e30:
+        raise SourceError("is no voxel size")
+    return float(value)
 
 
 def _get(holder: Attributes, name: str, parse: Callable[[Any], T]) -> T | None:

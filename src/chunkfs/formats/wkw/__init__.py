@@ -1,17 +1,12 @@
 """WKW and webKnossos: a dataset holds layers, a layer holds mags, and a mag holds files. Each can be a source."""
 
-import itertools
-
-from chunkfs.errors import AccessDeniedError, SourceError, UnlistableError
+from chunkfs.errors import SourceError, UnlistableError
 from chunkfs.formats.nodes import Node, Opener, Pyramid
 from chunkfs.formats.wkw.dataset import PROPERTIES, open_dataset
-from chunkfs.formats.wkw.files import HEADER_FILE, index_in
+from chunkfs.formats.wkw.files import HEADER_FILE, first_subfolders, index_in
 from chunkfs.formats.wkw.header import HEADER_BYTES, MAGIC, VERSION
-from chunkfs.formats.wkw.mag import Mag, open_file, open_layer, open_mag
+from chunkfs.formats.wkw.mag import Mag, needs_listing, open_file, open_layer, open_mag, seems_to_be_mag
 from chunkfs.storage import File, Place
-
-# Every folder passes through here, however large. A layer has few children, and a mag shows itself in the first few.
-_NAMES_TO_CONSIDER = 200
 
 
 def recognise(place: Place, opener: Opener) -> Node | None:
@@ -23,14 +18,25 @@ def recognise(place: Place, opener: Opener) -> Node | None:
     properties, header = place.store.map(Place.file, [place / PROPERTIES, place / HEADER_FILE])
     if properties:
         return open_dataset(properties, opener)
-    names = [] if header else _folder_names(place)
-    is_mag = header or any(index_in(name, 2) is not None for name in names)
-    if is_mag and (level := open_mag(place)):
-        return Pyramid(levels=(level,))
+    if header:
+        return _open_mag(place)
+    try:
+        names = first_subfolders(place)
+    except SourceError as error:  # other formats need no listing, so this matters only if the folder is a layer
+        if seems_to_be_mag(place / "1"):
+            raise needs_listing(place) if isinstance(error, UnlistableError) else error from None
+        return None
+    if any(index_in(name, 2) is not None for name in names) and seems_to_be_mag(place):
+        return _open_mag(place)
     # Numbers that are not all mags belong to something else, such as the chunks of another format.
     if any(name.isdigit() and not Mag.from_name(name) for name in names):
         return None
     return open_layer(place, {mag: name for name in sorted(names, reverse=True) if (mag := Mag.from_name(name))})
+
+
+def _open_mag(folder: Place) -> Pyramid | None:
+    level = open_mag(folder)
+    return None if level is None else Pyramid(levels=(level,))
 
 
 def _is_wkw(file: File) -> bool:
@@ -40,11 +46,3 @@ def _is_wkw(file: File) -> bool:
         return file.size > HEADER_BYTES and file.read(0, 4) == MAGIC + bytes([VERSION])
     except SourceError:  # whoever reads it as a plain file will find out
         return False
-
-
-def _folder_names(place: Place) -> list[str]:
-    try:
-        children = list(itertools.islice(place.list(), _NAMES_TO_CONSIDER))
-    except (UnlistableError, AccessDeniedError):
-        return ["1"] if (place / "1" / HEADER_FILE).is_file() else []
-    return [name for name, is_folder in children if is_folder is not False]

@@ -27,18 +27,14 @@ def name_axes(level: Level, axis_order: Mapping[str, int] | None, additional: Ma
 
 
 def _by_position(positions: Mapping[str, int], own: tuple[str, ...], rank: int) -> tuple[str, ...] | None:
-    if max(positions.values()) == rank and positions.get("c", 0) == 0 and 0 not in _without_channel(positions).values():
-        # The usual c, x, y, z, written for an array that has no channel axis.
-        positions = {name: position - 1 for name, position in _without_channel(positions).items()}
+    shifted = {name: position - 1 for name, position in positions.items() if name != "c"}
+    if sorted(shifted.values()) == list(range(rank)):  # the usual c, x, y, z, for an array with no channel axis
+        positions = shifted
     names = {position: name for name, position in positions.items()}
     if len(names) < len(positions) or not names.keys() <= set(range(rank)) or not {"x", "y"} <= positions.keys():
         return None
-    for position in range(rank):
+    for position in reversed(range(rank)):  # OME-Zarr's order is t, c, z, y, x
         if position not in names:
-            choices = (*own[position : position + 1], "c", f"d{position}")
+            choices = (*own[position : position + 1], "c", "t", f"d{position}")
             names[position] = next(name for name in choices if name not in names.values())
     return tuple([names[position] for position in range(rank)])
-
-
-def _without_channel(positions: Mapping[str, int]) -> dict[str, int]:
-    return {name: position for name, position in positions.items() if name != "c"}

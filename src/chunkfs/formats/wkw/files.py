@@ -15,6 +15,8 @@ EVERYWHERE = Box.of((1 << 62,) * 3)
 
 _NAMES = (("x", ".wkw"), ("y", ""), ("z", ""))
 _SAMPLE_SIZE = 4
+# Folders of any size and format are looked into. A layer has few children, and a mag shows itself in the first few.
+_NAMES_TO_CONSIDER = 200
 
 
 def index_in(name: str, axis: int) -> int | None:
@@ -33,6 +35,18 @@ def position_of(file: Place) -> Vector | None:
     steps = (file.name, file.parent.name, file.parent.parent.name)
     found = tuple([index for axis, name in enumerate(steps) if (index := index_in(name, axis)) is not None])
     return found if len(found) == 3 else None
+
+
+def first_subfolders(folder: Place) -> list[str]:
+    children = itertools.islice(folder.list(), _NAMES_TO_CONSIDER)
+    return [name for name, is_folder in children if is_folder is not False]
+
+
+def has_rows(folder: Place, subfolders: list[str]) -> bool:
+    """A quick look for z<k>/y<j>, which tells whether a walk is worth its cost."""
+    planes = [folder / name for name in subfolders if index_in(name, 2) is not None][:_SAMPLE_SIZE]
+    rows = (name for plane in planes for name in first_subfolders(plane))
+    return any(index_in(name, 1) is not None for name in rows)
 
 
 def walk(folder: Place, within: Box = EVERYWHERE) -> Iterator[Vector | SourceError]:

@@ -53,8 +53,7 @@ def open_mag(folder: Place, box_xyz: Box | None = None) -> Level | None:
         try:
             box_xyz = _in_voxels(folder.recent("hull", files.hull, folder), header)
         except UnlistableError:
-            cause = "cannot be listed, and only its file names tell a WKW volume's extent"
-            raise SourceError(f"{cause}; mount the folder that holds datasource-properties.json", folder) from None
+            raise needs_listing(folder) from None
     stat = header_file.stat if header_file else folder.stat()
     with blame(header_file or folder):
         return _level(WkwVolume.of(folder, header, box_xyz.stop), box_xyz, stat.mtime if stat else 0.0)
@@ -71,16 +70,31 @@ def open_file(file: File) -> Pyramid:
 def open_layer(folder: Place, names: dict[Mag, str]) -> Pyramid | None:
     """A folder of mags, or None if none of them holds WKW."""
     mags = finest_first(names)
-    opened = dict(zip(mags, (open_mag(folder / names[mag]) for mag in mags), strict=True))
+    places = [folder / names[mag] for mag in mags]
+    if not any(folder.store.map(seems_to_be_mag, places)):
+        return None
+    opened = dict(zip(mags, folder.store.map(open_mag, places), strict=True))
     levels = tuple([replace(level, scale=(*map(float, mag), 1.0)) for mag, level in opened.items() if level])
     warnings = [f"mag {names[mag]} holds no WKW files and is left out" for mag, level in opened.items() if not level]
     return Pyramid(levels=levels, warnings=tuple(warnings)) if levels else None
 
 
+def needs_listing(folder: Place) -> SourceError:
+    cause = "cannot be listed, and only file names tell the extent of WKW data"
+    return SourceError(f"{cause}; mount the folder that holds datasource-properties.json", folder)
+
+
+def seems_to_be_mag(folder: Place) -> bool:
+    try:
+        return (folder / files.HEADER_FILE).is_file() or files.has_rows(folder, files.first_subfolders(folder))
+    except SourceError:  # this is only a look, which must not fail what another format could open
+        return False
+
+
 def _header_of_data(folder: Place) -> Header | None:
     """Partial copies lose header.wkw, but every data file has the same fields. The most common layout wins."""
     try:
-        sample = files.sample_headers(folder)
+        sample = files.sample_headers(folder) if files.has_rows(folder, files.first_subfolders(folder)) else []
     except UnlistableError:
         return None
     headers = [header for header in sample if isinstance(header, Header)]

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkfs.codecs import Bytes
-from chunkfs.errors import AccessDeniedError, SourceChangedError, SourceError, UnlistableError, as_source_error
+from chunkfs.errors import SourceChangedError, SourceError, UnlistableError, as_source_error
 from chunkfs.formats.volume import Location, Volume
 from chunkfs.formats.wkw import files
 from chunkfs.formats.wkw.cube import Cube, read_cube
@@ -122,7 +122,7 @@ class WkwVolume(Volume):
         """A wrong file side in header.wkw would send us to the wrong names, and data would seem to be absent."""
         try:
             sides = {header.file_side for header in files.sample_headers(self.place) if isinstance(header, Header)}
-        except (UnlistableError, AccessDeniedError):
+        except UnlistableError:
             return None
         if not sides or self.header.file_side in sides:
             return None

@@ -1,0 +1,108 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import chunkfs
+from chunkfs.formats.n5.calibration import Calibration, calibrate
+from support.n5 import set_attributes, write_n5
+from support.readers import attributes_of
+from support.voxels import noise
+
+XYZ, NM, ONES = ("x", "y", "z"), ("nm",) * 3, (1, 1, 1)
+PIXEL = {"pixelResolution": {"dimensions": [4, 5, 40], "unit": "nm"}}
+FACTORS = {"downsamplingFactors": [2, 2, 1]}
+COSEM = {"axes": ["z", "y", "x"], "scale": [40, 10, 8], "translate": [3, 2, 1], "units": ["um", "nm", "nm"]}
+
+
+def alone(attributes, rank=3):
+    return calibrate(rank, attributes, None, {}, {})
+
+
+def test_nothing_is_invented():
+    assert alone({}) == Calibration(None, ONES, None, ONES, None)
+
+
+def test_a_transform_comes_first_and_is_in_c_order():
+    expected = Calibration(XYZ, (8, 10, 40), ("nm", "nm", "um"), (4, 5, 40), (1, 2, 3))
+    assert alone({"transform": COSEM, "pixelResolution": [9, 9, 9], **FACTORS}) == expected
+
+
+def test_a_transform_may_declare_n5_order():
+    reordered = {name: values[::-1] for name, values in COSEM.items()} | {"ordering": "F"}
+    assert alone({"transform": reordered}) == alone({"transform": COSEM})
+
+
+def test_pixel_resolution_is_multiplied_by_the_factors_and_ignores_offset():
+    attributes = {**PIXEL, **FACTORS, "resolution": [9, 9, 9], "offset": [7, 7, 7]}
+    assert alone(attributes) == Calibration(None, (8, 10, 40), NM, (4, 5, 40), None)
+
+
+def test_a_bare_pixel_resolution_is_a_size_with_no_unit():
+    assert alone({"pixelResolution": [4, 5, 40]}) == Calibration(None, (4, 5, 40), ("",) * 3, (4, 5, 40), None)
+
+
+def test_resolution_is_multiplied_too_and_takes_offset_as_given():
+    attributes = {"resolution": [4, 5, 40], "unit": "nm", "offset": [7, 8, -9], **FACTORS}
+    assert alone(attributes) == Calibration(None, (8, 10, 40), NM, (4, 5, 40), (7, 8, -9))
+
+
+def test_three_lengths_serve_other_ranks():
+    assert alone(PIXEL, 4) == Calibration(None, (4, 5, 40, 1), (*NM, ""), (4, 5, 40, 1), None)
+    assert alone(PIXEL, 2).scale == (4, 5)
+
+
+@pytest.mark.parametrize("table", ["scales", "downsamplingFactors"])
+def test_a_level_inherits_from_its_group(table):
+    group = {"axes": [*XYZ], "units": [*NM], "resolution": [4, 5, 40], "offset": [100, 0, 0]}
+    found = calibrate(3, {}, 1, group | {table: [[1, 1, 1], [3, 2, 1]]}, {})
+    assert found == Calibration(XYZ, (12, 10, 40), NM, (4, 5, 40), (104, 2.5, 0))
+
+
+def test_a_level_with_only_an_offset_takes_its_size_from_s0():
+    found = calibrate(3, {"offset": [2, 2.5, 0], **FACTORS}, 1, {}, {"resolution": [4, 5, 40], "unit": "nm"})
+    assert found == Calibration(None, (8, 10, 40), NM, (4, 5, 40), (2, 2.5, 0))
+
+
+@pytest.mark.parametrize("factors", [{}, FACTORS])
+def test_a_level_that_gives_its_own_size_is_not_scaled_twice(factors):
+    found = calibrate(3, {"resolution": [8, 10, 40], **factors}, 1, {}, {"resolution": [4, 5, 40]})
+    assert (found.scale, found.base_scale) == ((8, 10, 40), (4, 5, 40))
+
+
+def test_missing_factors_are_powers_of_two_unless_the_shapes_disagree():
+    assert calibrate(3, PIXEL, 2, {}, {}).scale == (16, 20, 160)
+    found = calibrate(3, {"dimensions": [3, 100, 50]}, 2, {}, {"dimensions": [10, 900, 50]})
+    assert found.scale == (4, 9, 1)
+
+
+NONSENSE = st.recursive(
+    st.sampled_from([None, True, 0, -1, 2, 1e-320, 1e299, 10**400, float("nan"), "x", "F"]),
+    lambda inner: st.lists(inner, min_size=2, max_size=3) | st.dictionaries(st.sampled_from([*COSEM, "unit"]), inner),
+    max_leaves=8,
+)
+SIZES = st.lists(st.sampled_from([1e-320, 1e-200, 2, 1e200, 1e299]), min_size=3, max_size=3)
+NAMES = ["transform", "pixelResolution", "resolution", "offset", "downsamplingFactors", "scales", "axes", "dimensions"]
+ATTRIBUTES = st.dictionaries(st.sampled_from(NAMES), SIZES | NONSENSE)
+
+
+@given(own=ATTRIBUTES, group=ATTRIBUTES, finest=ATTRIBUTES)
+def test_nonsense_never_stops_the_voxels(own, group, finest):
+    found = calibrate(3, own, 1, group, finest)
+    assert len(found.scale) == len(found.base_scale) == 3
+    assert all(1e-100 < size < 1e100 for size in found.scale + found.base_scale)
+
+
+def test_a_crop_moves_each_level_of_a_source_pyramid(tmp_path):
+    write_n5(tmp_path / "s0", noise((16, 16, 4)))
+    write_n5(tmp_path / "s1", noise((8, 8, 4)))
+    set_attributes(tmp_path, {**PIXEL, "scales": [[1, 1, 1], [2, 2, 1]]})
+    with chunkfs.open(tmp_path, crop="4:12,2:16,1:4") as tree:
+        coarse = attributes_of(tree, "s1")
+    assert coarse["dimensions"] == [4, 7, 3]
+    assert coarse["transform"] == {"axes": [*"zyx"], "scale": [40, 10, 8], "translate": [40, 12.5, 18], "units": [*NM]}
+
+
+def test_damaged_attributes_next_door_do_not_stop_a_level(tmp_path):
+    (write_n5(tmp_path / "s0", noise((4, 4))) / "attributes.json").write_text("{")
+    with chunkfs.open(write_n5(tmp_path / "s1", noise((2, 2)))) as tree:
+        assert (tree.array()[...] == noise((2, 2))).all()
