@@ -3,10 +3,13 @@
 import gzip
 import json
 import sys
-from urllib.parse import parse_qs
+from urllib.parse import parse_qs, parse_qsl, quote
 
 import pytest
 import urllib3
+from botocore.auth import S3SigV4QueryAuth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
@@ -140,6 +143,39 @@ def test_the_region_of_a_bucket_is_learnt_once(faulty, connect, tmp_path, monkey
     assert ("eu-south-1" in faulty.log[-1].query) == signed
 
 
+def test_google_may_decompress_or_not_and_its_generation_tells_versions_apart(faulty, connect):
+    generation = 1
+
+    def like_google(exchange):
+        headers = {"x-goog-generation": generation, "x-goog-stored-content-encoding": "gzip"}
+        if "Range" in exchange.asked:  # which it ignores while it decompresses
+            exchange.answer(200, DATA, {**headers, "ETag": 'W/"decompressed"'})
+        else:
+            exchange.answer(200, gzip.compress(DATA), {**headers, "ETag": '"stored"', "Content-Encoding": "gzip"})
+        del exchange.headers["Content-Length"]
+
+    faulty.fault = like_google
+    file = (connect("gs://bucket", endpoint=faulty.url) / "file").file()
+    assert (file.size, file.read(5, 9), file.read_all(len(DATA))) == (len(DATA), DATA[5:9], DATA)
+    generation = 2
+    with pytest.raises(SourceChangedError):
+        file.read_all(len(DATA))
+
+
+@pytest.mark.parametrize("name", ["file", "a b+c", "100%41", "größe", "a:b=c~*(1)"])
+def test_signatures_are_those_that_botocore_computes(faulty, connect, name):
+    """The S3 server of these tests checks only that there is one."""
+    (connect("s3://bucket", endpoint=faulty.url, signed=True) / name).stat()
+    arrived = faulty.log[0]
+    query = dict(parse_qsl(arrived.query))
+    signature = query.pop("X-Amz-Signature")
+    request = AWSRequest(arrived.method, f"http://{arrived.asked['Host']}{quote(arrived.path)}", params=query)
+    request.context["timestamp"] = query["X-Amz-Date"]
+    signer = S3SigV4QueryAuth(Credentials(S3.KEY, S3.SECRET), "s3", "us-east-1")
+    assert arrived.path == f"/bucket/{name}"
+    assert signature == signer.signature(signer.string_to_sign(request, signer.canonical_request(request)), request)
+
+
 def test_credentials_are_sent_only_with_signed(s3, faulty, connect):
     (connect("s3://bucket", endpoint=faulty.url) / "file").stat()
     (connect("gs://bucket", endpoint=faulty.url) / "file").stat()
@@ -161,6 +197,19 @@ def test_a_profile_serves_where_no_key_is_set_and_none_at_all_is_explained(fault
     monkeypatch.setenv("AWS_PROFILE", "lab")
     (connect("s3://bucket", signed=True) / "file").stat()
     assert "X-Amz-Credential=from-profile" in faulty.log[0].query
+
+
+def test_the_machine_is_asked_for_its_role_only_with_signed(faulty, connect, tmp_path, monkeypatch):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setitem(sys.modules, "boto3", None)
+    with faulty_server(tmp_path) as machine:
+        monkeypatch.setenv("AWS_METADATA_ENDPOINT", machine.url)
+        assert (connect("s3://bucket", endpoint=faulty.url) / "file").is_file()
+        assert machine.log == []
+        with pytest.raises(AccessDeniedError, match="--signed found no credentials"):
+            (connect("s3://bucket", endpoint=faulty.url, signed=True) / "file").stat()
+        assert machine.log != []
 
 
 def test_a_refused_signature_is_not_quoted(faulty, connect, caplog):

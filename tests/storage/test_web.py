@@ -237,3 +237,11 @@ def test_a_source_at_which_nothing_is_found_says_what_the_server_answered(faulty
     assert root.stat() is None
     with pytest.raises(UnlistableError, match=f"/typo: the server answers {status} .* give the URL of a folder"):
         root.list()
+
+
+def test_a_source_that_is_one_file_does_not_turn_absent_when_it_is_forbidden(root, faulty, connect):
+    source = connect(f"{faulty.url}/file", ttl=0)
+    assert source.is_file()
+    faulty.fault = lambda exchange: exchange.answer(403)
+    with pytest.raises(AccessDeniedError):
+        source.stat()

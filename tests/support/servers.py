@@ -188,7 +188,7 @@ class _Handler(BaseHTTPRequestHandler):
         if exchange.cut is not None or "Content-Length" not in exchange.headers:
             self.close_connection = True
 
-    do_HEAD = do_POST = do_GET
+    do_HEAD = do_POST = do_PUT = do_GET
 
     def look_up(self, exchange):
         path = os.path.normpath(f"{self.server.root}/{exchange.path}")

@@ -50,7 +50,7 @@ class BucketStore(RemoteStore):
         while True:
             text = urlencode([*query.items(), *resumes[-1:]], quote_via=quote, errors="surrogateescape")
             reply = self._send("GET", lambda: self._address(f"?{text}"), IDENTITY, MAX_METADATA_BYTES)  # noqa: B023
-            if reply.status in (401, 403) and reply.error_code in (None, "AccessDenied"):
+            if reply.status == 401 or reply.plainly_forbidden:
                 raise UnlistableError(f"cannot be listed: the server answers {reply}; {self._login_advice()}")
             if reply.status != 200:
                 raise self._refusal(reply)
@@ -92,9 +92,6 @@ class BucketStore(RemoteStore):
         return Address(origin, target + suffix, token, self._token.authorization() if self._token else login)
 
     def _is_folder(self, key: str, reply: Reply) -> bool:
-        if reply.status == 403:
-            # Where listing is denied, so is a folder's name. The source is no chunk: this cannot show as zeros.
-            return key == self._root and reply.error_code in (None, "AccessDenied")
         if reply.found and reply.labelled_html and reply.looks_like_html and not key.endswith((".html", ".htm")):
             raise SourceError("the server answers with a web page instead of the file (wrong --endpoint?)")
         try:

@@ -56,6 +56,7 @@ class RemoteStore(Store):
         self._sites = sites
         self._site = site
         self._root = root
+        self._root_is_file = False
         self._forbidden_is_absent = sites.access.forbidden_is_absent
         # None until a file is found on which to try it. A 403 is only taken for absence with its body in view.
         self._head_works: bool | None = False if self._forbidden_is_absent else None
@@ -90,6 +91,10 @@ class RemoteStore(Store):
             reply = self._probe(key)
             if self._is_absent(reply) or self._is_folder(key, reply):
                 return None
+            if key == self._root:
+                self._root_is_file |= reply.found
+                if reply.plainly_forbidden and not self._root_is_file:
+                    return None  # many servers forbid a folder's own URL, and what lies below it will tell
             if not reply.found:
                 raise self._refusal(reply)
             if self._head_works is None:
@@ -160,8 +165,7 @@ class RemoteStore(Store):
     def _is_absent(self, reply: Reply) -> bool:
         if reply.status == 404:
             return reply.error_code != "NoSuchBucket"
-        # Other codes tell of credentials that are wrong or have run out.
-        return reply.status == 403 and self._forbidden_is_absent and reply.error_code in (None, "AccessDenied")
+        return self._forbidden_is_absent and reply.plainly_forbidden
 
     def _refusal(self, reply: Reply) -> SourceError:
         if reply.error_code == "NoSuchBucket":
@@ -169,7 +173,7 @@ class RemoteStore(Store):
         if reply.status not in (401, 403):
             return SourceError(f"the server answers {reply}")
         advice = self._login_advice()
-        if reply.status == 403 and not self._forbidden_is_absent and reply.error_code in (None, "AccessDenied"):
+        if reply.plainly_forbidden and not self._forbidden_is_absent:
             advice += (
                 ". S3 also answers 403 for a missing key if listing is denied; for that, pass --forbidden-is-absent"
             )

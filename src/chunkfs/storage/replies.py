@@ -54,6 +54,11 @@ class Reply(NamedTuple):
         return match[1].decode() if match else None
 
     @property
+    def plainly_forbidden(self) -> bool:
+        """Other codes with a 403 tell of credentials that are wrong or have run out."""
+        return self.status == 403 and self.error_code in (None, "AccessDenied")
+
+    @property
     def stamp(self) -> Stamp:
         get = self.headers.get
         tag = get("etag", "")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from chunkfs.errors import SourceError, UnlistableError, blame
+from chunkfs.errors import SourceError, UnlistableError
 from chunkfs.storage.base import Child
 from chunkfs.storage.client import SMALL_BODY, Address, adds_slash
 from chunkfs.storage.remote import IDENTITY, RemoteStore
@@ -13,20 +13,22 @@ _NO_SUCH_NAME = "chunkfs-expects-404"
 
 
 class WebStore(RemoteStore):
-    def list(self, key: str) -> Iterator[Child]:
-        if key == self._root:
-            raise UnlistableError(self._why_nothing_is_known(key), self.describe(key))
-        raise UnlistableError("cannot be listed, because plain HTTP has no listing", self.describe(key))
+    _root_failure = ""  # most often a source needs listing because its URL is wrong, and this helps to say so
 
-    def _why_nothing_is_known(self, key: str) -> str:
-        """The source itself is wrong in most cases where it needs listing, so this is worth a request."""
-        with blame(self.describe(key)):
-            reply = self.cache.get((self, "root", self.cache.epoch()), self._fetch, "GET", key, {"Range": "bytes=0-0"})
-        answer = "" if reply.found or adds_slash(escape(key), reply) else f"the server answers {reply} here, and "
-        return (
-            f"{answer}plain HTTP has no listing from which to learn names; give the URL of a folder that holds"
-            " a volume's metadata, or of a single file, or use s3:// or gs:// for a bucket"
+    def list(self, key: str) -> Iterator[Child]:
+        if key != self._root:
+            raise UnlistableError("cannot be listed, because plain HTTP has no listing", self.describe(key))
+        raise UnlistableError(
+            f"{self._root_failure}plain HTTP has no listing from which to learn names; give the URL of a folder that"
+            " holds a volume's metadata, or of a single file, or use s3:// or gs:// for a bucket",
+            self.describe(key),
         )
+
+    def _probe(self, key: str) -> Reply:
+        reply = super()._probe(key)
+        if key == self._root:
+            self._root_failure = f"the server answers {reply} here, and " if reply.status >= 400 else ""
+        return reply
 
     def _fetch(self, method: str, key: str, headers: Mapping[str, str], limit: int = SMALL_BODY) -> Reply:
         site = self._site
@@ -36,9 +38,6 @@ class WebStore(RemoteStore):
     def _is_folder(self, key: str, reply: Reply) -> bool:
         if reply.found:
             return reply.labelled_html and self._is_index_page(key)
-        if reply.status == 403:
-            # Many servers forbid a folder's own URL. The source is no chunk, so a mistake here cannot show as zeros.
-            return key == self._root
         return 300 <= reply.status < 400 and adds_slash(escape(key), reply)
 
     def _is_index_page(self, key: str) -> bool:
