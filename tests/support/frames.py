@@ -34,3 +34,46 @@ def write_schunk(path, chunks, *, typesize=1, codec="ZSTD", sparse=False, meta=N
     for name, value in (vlmeta or {}).items():
         frame.vlmeta[name] = value
     return path
+
+
+def patch(path, at, data):
+    """Overwrite some bytes of a file."""
+    content = bytearray(path.read_bytes())
+    content[at : at + len(data)] = data
+    path.write_bytes(content)
+
+
+def index_start(content):
+    """Where the index chunk starts in the bytes of a contiguous frame."""
+    return chunks_start(content) + int.from_bytes(content[0x27:0x2F], "big")
+
+
+def chunks_start(content):
+    return int.from_bytes(content[0x0B:0x0F], "big")
+
+
+def replace_index(path, change, **cparams):
+    """Rewrite a contiguous frame's index as `change(entries)` returns it, compressed by Blosc2 with `cparams`."""
+    import blosc2
+
+    content = path.read_bytes()
+    start = index_start(content)
+    stop = start + int.from_bytes(content[start + 12 : start + 16], "little")
+    entries = np.frombuffer(blosc2.decompress2(content[start:stop]), "<i8").copy()
+    index = blosc2.compress2(np.asarray(change(entries), "<i8"), **{"typesize": 8, "nthreads": 1, **cparams})
+    path.write_bytes(content[:start] + index + content[stop:])
+    patch(path, 0x10, path.stat().st_size.to_bytes(8, "big"))
+
+
+def replace_layout(path, name, change):
+    """Rewrite the header of a b2nd file so that its one metalayer is `name` and holds `change(its bytes)`."""
+    content = path.read_bytes()
+    length = chunks_start(content)
+    value = change(content[0x70:length])
+    names = bytes([0xA0 + len(name)]) + name.encode()
+    offset = 0x57 + 7 + len(names) + 5 + 3
+    layers = b"\x93\xcd\0\0\xde\0\1" + names + b"\xd2" + offset.to_bytes(4, "big") + b"\xdc\0\1"
+    header = content[:0x57] + layers + b"\xc6" + len(value).to_bytes(4, "big") + value
+    path.write_bytes(header + content[length:])
+    patch(path, 0x0B, len(header).to_bytes(4, "big"))
+    patch(path, 0x10, path.stat().st_size.to_bytes(8, "big"))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -37,9 +37,9 @@ _REFUSED = {
     "proxy-source": "a proxy, which holds only the chunks fetched so far; mount its source instead",
     "b2remote_store": _REMOTE_STORE,
     "remote-store": _REMOTE_STORE,
+    "listarray": "a ListArray of serialised objects, not an array of numbers",
     "vlarray": "an ObjectArray of serialised objects, not an array of numbers",
     "batcharray": "a BatchArray of serialised objects, not an array of numbers",
-    "listarray": "a ListArray of serialised objects, not an array of numbers",
 }
 
 
@@ -185,11 +185,20 @@ def _flat(frame: Frame, note: object) -> tuple[Volume, str | None]:
         doubt = "the frame records no dtype" if note is None else "the tensor's shape and dtype do not fit its bytes"
         dtype = stand_in_dtype(1 if header.size % header.typesize else header.typesize)
         shape = (header.size // dtype.itemsize,)
-        if header.chunk_size is not None and not header.chunk_size % dtype.itemsize:
+        if _is_uneven(frame):
+            frame = Frame(frame.file, replace(header, chunk_size=None))
+        elif header.chunk_size is not None and not header.chunk_size % dtype.itemsize:
             chunk_shape = (header.chunk_size // dtype.itemsize,)
             return ChunkedVolume(frame=frame, shape=shape, chunk_shape=chunk_shape, dtype=dtype), doubt
     slab = slab_shape(shape, dtype.itemsize)
     return StreamVolume(stream=Stream(frame), shape=shape, chunk_shape=slab, dtype=dtype), doubt
+
+
+def _is_uneven(frame: Frame) -> bool:
+    try:
+        return frame.is_uneven()
+    except SourceError:
+        return False  # damage is for the chunks that it affects to report
 
 
 def _embedded(frame: Frame, layout: Layout | None, table: bytes | None) -> Embedded:

@@ -47,6 +47,17 @@ class Frame:
             return -(-self.header.size // self.header.chunk_size)
         return self._index().header().size // 8 if self.header.size else 0
 
+    def is_uneven(self) -> bool:
+        """Whether chunks vary in length although the header says not. Old writers allow a short one anywhere."""
+        step, count = self.header.chunk_size, self.count()
+        if step is None or not count:
+            return False
+        if self._index().header().size // 8 > count:
+            return True
+        rest = self.header.size % step
+        last = self.locate(count - 1) if rest else None
+        return last is not None and last.detail is None and rest < self.stored(count - 1, last).header().size <= step
+
     def locate(self, number: int) -> Location | None:
         """None for a chunk of zeros, or one never written. The range may run past the end of the chunk."""
         page = self.file.cached(("blosc2 index", number // PAGE), self._read_page, number // PAGE)

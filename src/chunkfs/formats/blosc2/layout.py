@@ -81,6 +81,9 @@ def parse_dtype(description: Any) -> np.dtype[Any] | None:
                 dtype = np.dtype(description)
     except Exception:  # NumPy and the parser raise many kinds
         return None
+    opaque = np.dtype(f"V{dtype.itemsize}")
+    if dtype.names == () or dtype == np.dtype([("f0", opaque)]):  # the two ways in which python-blosc2 writes it
+        dtype = opaque
     return None if dtype.hasobject or dtype.subdtype or not dtype.itemsize else dtype
 
 
