@@ -143,8 +143,10 @@ def test_over_http_without_listings(tmp_path):
     array = ARRAY.copy()
     array[:4, :4, :4] = 0
     write_n5(tmp_path / "a.n5/em/s0", array, chunk=4)
+    write_n5(tmp_path / "a.n5/em/s1", array[::2, ::2, ::2])
     set_attributes(tmp_path / "a.n5/em", {"multiScale": True})
     set_attributes(tmp_path / "a.n5", {"n5": "2.0.0"})
     with faulty_server(tmp_path) as server, chunkfs.open(f"n5://{server.url}/a.n5") as tree:
+        assert tree.listdir("em") == ["attributes.json", "s0", "s1"]
         assert tree.listdir("em/s0/0/0") == ["1"]
         assert_array_equal(read_tree(tree, "em/s0"), array)

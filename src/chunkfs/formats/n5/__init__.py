@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from chunkfs.errors import AccessDeniedError, UnlistableError, blame
-from chunkfs.formats.folder import Folder
 from chunkfs.formats.metadata import read_json
 from chunkfs.formats.n5.dataset import ATTRIBUTES, open_dataset
+from chunkfs.formats.n5.group import N5Group
 from chunkfs.formats.n5.payload import COMPRESSION_MEMBERS
 from chunkfs.formats.nodes import Node, Opener
 from chunkfs.storage import Place
@@ -23,7 +23,7 @@ def recognise(place: Place, opener: Opener) -> Node | None:
         return None
     attributes, mtime = read_json(file), file.stat.mtime
     if not _is_dataset(place, attributes):
-        return Folder(place, opener, format="n5", attributes=attributes, hidden=frozenset({ATTRIBUTES}), mtime=mtime)
+        return N5Group(place, opener, attributes, mtime)
     with blame(file):
         return open_dataset(place, attributes, mtime)
 
