@@ -2,6 +2,8 @@
 
 import json
 import struct
+import tempfile
+from pathlib import Path
 
 import tensorstore as ts
 
@@ -65,10 +67,18 @@ def read_precomputed(path, scale=0):
     return ts.open(_spec(path, scale_index=scale), read=True).result().read().result()
 
 
+def encode_chunk(array, **options):
+    """The bytes of `array` as a single unsharded chunk."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_precomputed(folder, array, chunk=array.shape[:3], key="scale", **options)
+        return next(Path(folder, "scale").iterdir()).read_bytes()
+
+
 def write_shards(folder, values, sharding):
     """Store a mapping from integer keys to bytes as shard files."""
     base = {"driver": "file", "path": f"{folder}/"}
-    store = ts.KvStore.open({"driver": "neuroglancer_uint64_sharded", "base": base, "metadata": sharding}).result()
+    spec = {"driver": "neuroglancer_uint64_sharded", "base": base, "metadata": sharding}
+    store = ts.KvStore.open(spec, context=ts.Context({"file_io_sync": False})).result()
     with ts.Transaction() as transaction:
         for key, value in values.items():
             store.with_transaction(transaction)[struct.pack(">Q", key)] = value

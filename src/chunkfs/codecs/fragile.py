@@ -22,9 +22,14 @@ def _compresso(data: bytes, shape_xyzc: Vector) -> NDArray[Any]:
 
     header = compresso.header(data)
     _check_shape((header["sx"], header["sy"], header["sz"], 1), shape_xyzc)
-    if len(data) > _COMPRESSO_HEADER_BYTES:
-        # The stream does not record its length, but its run-length coded windows must cover the chunk.
-        runs = compresso.raw_windows(data).astype(np.uint64)
+    # The stream does not record its length, but its last section of run-length coded windows must cover the chunk.
+    window = np.dtype(compresso.window_dtype(header))
+    labels = header["id_size"] + header["location_size"]
+    start = _COMPRESSO_HEADER_BYTES + labels * header["data_width"] + header["value_size"] * window.itemsize
+    z_index = 2 * header["sz"] * compresso.zindex_byte_width(*shape_xyzc[:2]) if header["format_version"] else 0
+    size = len(data) - z_index - start
+    if size >= 0 and size % window.itemsize == 0:
+        runs = np.frombuffer(data, window, size // window.itemsize, start)
         steps = (header["xstep"], header["ystep"], header["zstep"])
         if np.where(runs & 1, runs >> 1, 1).sum() == math.prod(grid_shape(shape_xyzc[:3], steps)):
             return compresso.decompress(data).reshape(shape_xyzc)  # type: ignore[no-any-return]
@@ -60,7 +65,9 @@ def _fpzip(data: bytes, shape_xyzc: Vector) -> NDArray[Any]:
 
 def _kempressed(data: bytes, shape_xyzc: Vector) -> NDArray[Any]:
     x, y, z, c = shape_xyzc
-    return _fpzip(data, (x, y, c, z)).swapaxes(2, 3) - np.float32(2)
+    voxels = _fpzip(data, (x, y, c, z)).swapaxes(2, 3)
+    voxels -= 2
+    return voxels
 
 
 def _jxl(data: bytes, shape_xyzc: Vector) -> NDArray[Any]:

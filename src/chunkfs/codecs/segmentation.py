@@ -58,7 +58,10 @@ def _decode_channel(words: NDArray[Any], shape_xyz: Vector, itemsize: int, block
     indexes = np.ascontiguousarray(rows).reshape(-1).view(indexes.dtype).reshape(gz, bz, gy * by, gx * bx)
     first_label = first_label.reshape(gz, 1, gy, gx).repeat(bx, axis=3).repeat(by, axis=2)
     positions: NDArray[np.intp] = np.add(indexes[..., :ny, :nx], first_label[..., :ny, :nx], dtype=np.intp, order="C")
-    return np.take(labels, positions.reshape(-1, ny, nx)[:nz], mode="wrap")  # checked above; the fastest mode
+    positions = positions.reshape(-1, ny, nx)[:nz]
+    # Each label overwrites its own position if they are equally wide: fresh pages cost more than the look-up.
+    output = positions.view(labels.dtype) if itemsize == positions.itemsize else np.empty_like(positions, labels.dtype)
+    return labels.take(positions, out=output, mode="wrap")  # in bounds, and the default mode would copy `output`
 
 
 def _parse_headers(words: NDArray[Any], blocks: int) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
@@ -85,7 +88,12 @@ def _unpack_indexes(words: NDArray[Any], widths: NDArray[Any], packed: NDArray[A
         if starts.max() + length > len(words):
             raise _damaged("the indexes of a block run past the end")
         runs = as_strided(words, (len(words) - length + 1, length), (4, 4), writeable=False)[starts]
-        if width < 8:
+        if width == 4:  # the bulk of the data where labels are dense, and arithmetic beats a table here
+            pairs = runs.view(np.uint8).astype("<u2")
+            pairs |= pairs << 4
+            pairs &= 0x0F0F
+            unpacked = pairs.view(np.uint8)
+        elif width < 8:
             unpacked = _byte_table(width).take(runs.view(np.uint8), mode="wrap").view(np.uint8)
         else:
             unpacked = runs.view(f"<u{width // 8}")

@@ -44,9 +44,9 @@ def _recognise_file(place: Place) -> Node | None:
         return info and _open(info)
     if SHARD_NAME.fullmatch(place.name) or CHUNK_NAME.fullmatch(place.name):
         folder = place.parent
-        for info in _infos_above(place):
-            if info.file.place.parent == folder or _describes(info, folder):
-                raise SourceError(f"is one file of a precomputed store; mount {info.file.place.parent} instead", place)
+        info = _peek_info(folder) or next((info for info in _infos_above(folder) if _describes(info, folder)), None)
+        if info:
+            raise SourceError(f"is one file of a precomputed store; mount {info.file.place.parent} instead", place)
     return None
 
 

@@ -32,7 +32,7 @@ class ShardedVolume(Volume):
         try:
             return self.encoding.decode(data, compression, self.box(cell).shape, self.dtype)
         except SourceError as error:
-            raise SourceError(f"key {self.morton.key(cell)}: {error.cause}", location.file) from error
+            raise SourceError(f"key {self.morton.key(cell)}: {error.cause}") from error
 
     def scan(self, cells: Box) -> Iterator[list[Cell] | SourceError]:
         cells = cells.intersect(self.grid)
