@@ -6,7 +6,7 @@ import pytest
 from chunkfs.cache import Cache
 from chunkfs.options import AccessOptions
 from chunkfs.storage import open_source
-from support.servers import S3, faulty, free_port, s3, web  # noqa: F401
+from support.servers import S3, free_port
 
 
 @pytest.fixture(autouse=True)

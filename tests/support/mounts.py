@@ -1,12 +1,14 @@
 """Real mounts, made as a user makes them. They fail, never skip, where FUSE is missing."""
 
 import json
-import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
+
+from chunkfs.mount.table import mount_at
 
 CHUNKFS = str(Path(sys.executable).with_name("chunkfs"))
 
@@ -40,4 +42,31 @@ def mount(tmp_path_factory):
     yield mount
     for mountpoint in reversed(mountpoints):
         chunkfs_command("unmount", "--lazy", mountpoint, check=False)
-        assert not os.path.ismount(mountpoint)
+        assert not is_mounted(mountpoint)
+
+
+def eventually(condition, seconds=20):
+    """Wait for something that happens in another process. The limit only keeps a failure from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+def is_mounted(path):
+    """Also true of a dead mount, unlike `os.path.ismount`."""
+    return mount_at(str(path)) is not None
+
+
+def has_exited(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] == "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+def errno_of_reading(path):
+    with pytest.raises(OSError) as caught:  # noqa: PT011
+        path.read_bytes()
+    return caught.value.errno

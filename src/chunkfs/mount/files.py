@@ -102,9 +102,6 @@ class OpenFiles:
                     continue
                 record.has_pages = True
                 record.delivered += stop - start
-                if record.delivered >= record.size and record.is_cached:
-                    record.delivered = 0
-                    content.forget()  # its memory is warm, and the next chunk can use it
                 return pieces
         if start < stop:
             raise SourceChangedError("keeps changing", record.path)
@@ -116,6 +113,8 @@ class OpenFiles:
             record.handles -= 1
             if not record.handles and record.content is not None:
                 record.content.rest()
+                if record.delivered >= record.size and record.is_cached:
+                    record.content.forget()  # the kernel has it all, and the next chunk can reuse the warm memory
                 record.content = None
 
     def _renew(self, record: _Record, outdated: Content) -> bool:

@@ -115,7 +115,6 @@ class ChunkContent(Content):
         self._parts = None
 
     def forget(self) -> None:
-        self._parts = None
         self._dataset.decoder.cache.discard(self.stamp)
 
     def _load(self) -> tuple[bytes, memoryview]:

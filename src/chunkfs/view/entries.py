@@ -27,7 +27,7 @@ class Content(ABC):
         """Stop holding on to decoded data. It can still be read again."""
 
     def forget(self) -> None:  # noqa: B027
-        """Also drop it from the cache, because the reader now has a copy of its own."""
+        """Drop it from the cache, because the reader now has a copy of its own."""
 
 
 class FileEntry(ABC):

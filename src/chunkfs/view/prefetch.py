@@ -9,7 +9,7 @@ from chunkfs.cache import Cache
 from chunkfs.grid import Cell
 from chunkfs.view.dataset import Dataset
 from chunkfs.view.decoder import Decoder
-from chunkfs.view.sweeps import Sweep, SweepTracker
+from chunkfs.view.sweeps import Order, Sweep, SweepTracker
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class SweepWatcher:
         self._budget = decoder.cache.capacity // 4
         self._trackers = Cache(256 << 10)  # a few hundred datasets
         self._lock = threading.Lock()
-        self._jobs: queue.SimpleQueue[tuple[Dataset, Sweep, range] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[tuple[Dataset, Sweep, Order, range] | None] = queue.SimpleQueue()
         self._workers = 0
 
     def notice(self, dataset: Dataset, cell: Cell) -> None:
@@ -61,15 +61,15 @@ class SweepWatcher:
             if self._jobs.qsize() >= self._batches_ahead:
                 return
             first, sweep.frontier = sweep.frontier + 1, sweep.frontier + batch
-            self._jobs.put((dataset, sweep, range(first, min(first + batch, sweep.order.length))))
+            self._jobs.put((dataset, sweep, sweep.order, range(first, min(first + batch, sweep.order.length))))
             if self._workers < self._most_workers:
                 self._workers += 1
                 threading.Thread(target=self._work, name="chunkfs-prefetch", daemon=True).start()
 
     def _work(self) -> None:
         while (job := self._jobs.get()) is not None and self._enabled:
-            dataset, sweep, positions = job
-            cells = [sweep.order.cell(position) for position in positions if position > sweep.head]
+            dataset, sweep, order, positions = job
+            cells = [order.cell(position) for position in positions if order is sweep.order and position > sweep.head]
             try:
                 dataset.preload([cell for cell in cells if cell is not None])
             except Exception as error:

@@ -11,6 +11,7 @@ from chunkfs.grid import Cell, Vector
 _READS_TO_CONFIRM = 3
 _MOST_SWEEPS = 32  # each reader may have its own
 _MOST_HUNCHES = 256
+_MOST_DISORDER = 12  # a reader's threads overtake each other, and skip absent chunks
 
 
 class NestedOrder:
@@ -57,6 +58,14 @@ class Sweep:
     frontier: int  # the furthest position handed out
     reads: int
 
+    def advance(self, cell: Cell) -> bool:
+        position = self.order.position(cell)
+        if abs(position - self.head) > min(self.reads // 2 + 1, _MOST_DISORDER):
+            return False
+        self.head = max(self.head, position)
+        self.reads += 1
+        return True
+
 
 class SweepTracker:
     """Follows the reads of one dataset. Not thread-safe."""
@@ -67,22 +76,29 @@ class SweepTracker:
         nestings = itertools.permutations(moving) if len(moving) <= 3 else _rotations(moving)
         self._orders: list[Order] = [NestedOrder(grid, (*still, *axes)) for axes in nestings]
         self._orders += [MortonOrder(grid)] if len(moving) > 1 else []
-        self.sweeps: list[Sweep] = []  # the most recently used first
+        self._sweeps: list[Sweep] = []  # the most recently used first
         self._hunches: OrderedDict[tuple[int, int], int] = OrderedDict()  # (order, position): reads in a row so far
 
     def follow(self, cell: Cell) -> Sweep | None:
         """The sweep that this read continues, if any."""
-        for sweep in self.sweeps:
-            position = sweep.order.position(cell)
-            slack = min(sweep.reads // 2 + 1, 64)  # a reader's threads overtake each other, and skip absent chunks
-            if -slack <= position - sweep.head <= slack:
-                sweep.head = max(sweep.head, position)
-                sweep.reads += 1
-                if sweep is not self.sweeps[0]:
-                    self.sweeps.remove(sweep)
-                    self.sweeps.insert(0, sweep)
+        sweeps = self._sweeps
+        for sweep in sweeps:
+            is_latest = sweep is sweeps[0]
+            if sweep.advance(cell) or (is_latest and self._reorder(sweep, cell)):
+                if not is_latest:
+                    sweeps.remove(sweep)
+                    sweeps.insert(0, sweep)
                 return sweep
         return self._guess(cell)
+
+    def _reorder(self, sweep: Sweep, cell: Cell) -> bool:
+        """Orders that share their innermost axis can be told apart only at the end of a row."""
+        last = sweep.order.cell(sweep.head)
+        for order in self._orders:
+            if last and (position := order.position(cell)) == order.position(last) + 1:
+                sweep.order, sweep.head, sweep.frontier = order, position, position
+                return True
+        return False
 
     def _guess(self, cell: Cell) -> Sweep | None:
         hunches = self._hunches
@@ -90,8 +106,8 @@ class SweepTracker:
             position = order.position(cell)
             reads = 1 + (hunches.pop((number, position - 1), 0) or hunches.pop((number, position - 2), 0))
             if reads >= _READS_TO_CONFIRM:
-                self.sweeps = [Sweep(order, position, position, reads), *self.sweeps[: _MOST_SWEEPS - 1]]
-                return self.sweeps[0]
+                self._sweeps = [Sweep(order, position, position, reads), *self._sweeps[: _MOST_SWEEPS - 1]]
+                return self._sweeps[0]
             hunches[number, position] = reads
         while len(hunches) > _MOST_HUNCHES:
             hunches.popitem(last=False)

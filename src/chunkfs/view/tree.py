@@ -175,9 +175,8 @@ class Tree:
     def _check_plain_root(self) -> None:
         try:
             is_empty = next(self._source.list(), None) is None
-        except UnlistableError:
-            cause = "no metadata of a known format was found here, and plain HTTP cannot list a folder"
-            raise SourceError(f"{cause}; give the URL of a container", self._source) from None
+        except UnlistableError as error:
+            raise SourceError(f"no metadata of a known format was found here: {error.cause}", self._source) from None
         if is_empty and self._source.store.is_remote:
             raise SourceError("nothing is stored here", self._source)
 

@@ -1,0 +1,155 @@
+"""A source that changes under a live mount gives old data, new data or ESTALE, and never a mixture."""
+
+import errno
+import json
+import os
+import shutil
+import threading
+
+import pytest
+
+from support.mounts import errno_of_reading, eventually
+from support.n5 import set_attributes, write_n5
+from support.precomputed import sharding_spec, write_precomputed
+from support.samples import FORMATS, files_of, is_metadata
+from support.voxels import labels, noise
+
+both_libfuses = pytest.mark.parametrize("libfuse", [2, 3])
+
+
+def voxels(array):
+    return array.astype(array.dtype.newbyteorder(">")).tobytes("F")
+
+
+def attempt(read):
+    try:
+        return read()
+    except OSError as error:
+        return error.errno
+
+
+def replace(target, content):
+    target.with_name("incoming").write_bytes(content)
+    target.with_name("incoming").replace(target)
+
+
+def rewrite_keeping_the_time(target, content):
+    before = target.stat()
+    target.write_bytes(content)
+    os.utime(target, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_an_old_index_is_never_applied_to_new_bytes(tmp_path, mount, name):
+    old, new = labels((16, 16, 16), "uint32"), noise((16, 16, 16), "uint32")  # they compress differently
+    source, update = FORMATS[name].write(tmp_path / "old", old), FORMATS[name].write(tmp_path / "new", new)
+    dataset = mount(source, "--ttl", 1, "--no-prefetch") / FORMATS[name].dataset
+    assert (dataset / "0/0/0").read_bytes()[16:] == voxels(old[:8, :8, :8])
+    (dataset / "1/1/1").stat()
+    for number, (target, fresh) in enumerate(zip(files_of(source), files_of(update), strict=True)):
+        if not is_metadata(target):
+            (replace, rewrite_keeping_the_time)[number % 2](target, fresh.read_bytes())
+    outcome = attempt(lambda: (dataset / "1/1/1").read_bytes()[16:])
+    assert outcome in (voxels(new[8:, 8:, 8:]), errno.ESTALE)
+    eventually(lambda: attempt(lambda: (dataset / "0/0/0").read_bytes()[16:]) == voxels(new[:8, :8, :8]))
+
+
+@pytest.fixture
+def large(tmp_path):
+    """One chunk that takes the kernel many requests, and the file's content for another version of it."""
+    old, new = noise((256, 256, 512)), noise((256, 256, 512), seed=1)
+    update = write_n5(tmp_path / "new", new, chunk=old.shape, compression="raw") / "0/0/0"
+    source = write_n5(tmp_path / "old", old, chunk=old.shape, compression="raw")
+    return source, (source / "0/0/0").read_bytes(), update.read_bytes()
+
+
+@both_libfuses
+def test_pages_of_a_half_read_version_are_not_joined_to_the_next(large, mount, libfuse):
+    source, _, new = large
+    chunk = mount(source, "--libfuse", libfuse, "--cache-size", "1M") / "0/0/0"
+    with chunk.open("rb") as file:
+        file.read(100)
+    rewrite_keeping_the_time(source / "0/0/0", new)
+    assert attempt(chunk.read_bytes) in (new, errno.ESTALE)
+    assert chunk.read_bytes() == new
+
+
+@both_libfuses
+def test_readers_of_two_versions_at_once_each_get_their_own(large, mount, libfuse):
+    source, old, new = large
+    chunk = mount(source, "--libfuse", libfuse, "--ttl", 0.2) / "0/0/0"
+    with chunk.open("rb") as file:
+        head = file.read(100)
+        replace(source / "0/0/0", new)
+        eventually(lambda: (content := attempt(chunk.read_bytes)) == new or content not in (old, errno.ESTALE))
+        assert chunk.read_bytes() == new
+        assert attempt(lambda: head + file.read()) in (old, errno.ESTALE)
+
+
+def test_a_shard_that_keeps_being_replaced_never_gives_a_mixture(tmp_path, mount):
+    arrays = [noise((128, 64, 128), seed=seed) for seed in range(2)]
+    options = {"chunk": (32, 32, 32), "sharding": sharding_spec(shard=0, data="raw")}
+    shards = [next(write_precomputed(tmp_path / str(n), a, **options).glob("*/0.shard")) for n, a in enumerate(arrays)]
+    versions, done = [shard.read_bytes() for shard in shards], threading.Event()
+
+    def keep_replacing():
+        while not done.wait(0.03):
+            versions.reverse()
+            replace(shards[0], versions[0])
+
+    chunk = mount(tmp_path / "0", "--ttl", 0.02, "--block-size", 128) / "s0/0/0/0"
+    writer = threading.Thread(target=keep_replacing)
+    writer.start()
+    try:
+        seen, reads = set(), iter(range(10**6))
+        while next(reads) < 200 or len(seen - {errno.ESTALE}) < 2:
+            seen.add(attempt(lambda: chunk.read_bytes()[16:]))
+            assert seen <= {*map(voxels, arrays), errno.ESTALE}
+    finally:
+        done.set()
+        writer.join()
+
+
+def test_new_and_deleted_chunks_and_edited_attributes_show(tmp_path, mount):
+    source = write_n5(tmp_path / "data", noise((16, 8, 8)))
+    (source / "1/0/0").rename(tmp_path / "later")
+    root = mount(source, "--ttl", 0.4)
+    assert ((root / "0/0/0").exists(), (root / "1/0/0").exists()) == (True, False)
+    json.loads((root / "attributes.json").read_text())
+
+    (tmp_path / "later").rename(source / "1/0/0")
+    (source / "0/0/0").unlink()
+    replace(source / "attributes.json", (source / "attributes.json").read_bytes().replace(b"{", b'{"a":"long",', 1))
+    assert attempt((root / "0/0/0").read_bytes) in (errno.ESTALE, errno.ENOENT)
+    threading.Event().wait(0.4)
+    assert ((root / "0/0/0").exists(), (root / "1/0/0").exists()) == (False, True)
+    assert json.loads((root / "attributes.json").read_text())["a"] == "long"
+
+
+def test_new_metadata_over_the_same_files_is_not_served_from_old_caches(tmp_path, mount):
+    array = noise((8, 8, 8), "uint16")
+    source = write_n5(tmp_path / "data", array)
+    root = mount(source, "--ttl", 0)
+    assert (root / "0/0/0").read_bytes()[16:] == voxels(array)
+    set_attributes(source, {"dimensions": [4, 8, 8]})
+    assert (root / "0/0/0").read_bytes()[16:] == voxels(array[:4])
+
+
+@pytest.mark.parametrize("mishap", ["info is spoilt", "info is deleted", "the disk goes away"])
+def test_losing_a_container_midway_does_not_turn_its_chunks_into_zeros(tmp_path, mount, mishap):
+    source = write_precomputed(tmp_path / "data", noise((32, 16, 16)))
+    root = mount(source, "--ttl", 0)
+    info = (source / "info").read_bytes()
+    if mishap == "info is spoilt":
+        (source / "info").write_bytes(info[:20])
+    elif mishap == "info is deleted":
+        (source / "info").unlink()
+    else:
+        shutil.move(source, tmp_path / "away")
+    assert (root / "s0/1/0/0").is_file()
+    assert errno_of_reading(root / "s0/1/0/0") in (errno.EIO, errno.ESTALE)
+
+    if not source.exists():
+        shutil.move(tmp_path / "away", source)
+    (source / "info").write_bytes(info)
+    assert len((root / "s0/1/0/0").read_bytes()) == 16 + 16**3

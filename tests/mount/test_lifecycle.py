@@ -1,0 +1,254 @@
+"""Starting, ending and losing a mount."""
+
+import errno
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import chunkfs
+from chunkfs.cli.fstab import split_options
+from support.mounts import CHUNKFS, chunkfs_command, errno_of_reading, eventually, has_exited, is_mounted, status_of
+from support.n5 import write_n5
+from support.readers import read_n5
+from support.voxels import noise
+
+ARRAY = noise((16, 16, 16))
+both_libfuses = pytest.mark.parametrize("libfuse", ["2", "3"])
+as_root = pytest.mark.skipif(os.geteuid() != 0, reason="sets up a private mount namespace, which takes root")
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    return write_n5(tmp_path / "source", ARRAY)
+
+
+@pytest.fixture
+def place(tmp_path):
+    yield tmp_path / "mnt"
+    chunkfs_command("unmount", "--lazy", tmp_path / "mnt", check=False)
+
+
+def shell(script, *arguments, unshare=False):
+    command = [*(["unshare", "--mount"] if unshare else []), "bash", "-ec", script, CHUNKFS, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60)
+
+
+@both_libfuses
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_unmounts_and_exits_0_even_while_busy(source, place, libfuse, number):
+    with subprocess.Popen([CHUNKFS, "mount", "-f", source, place, "--libfuse", libfuse]) as process:
+        try:
+            eventually(lambda: is_mounted(place))
+            held = os.open(place / "0", os.O_RDONLY)
+            process.send_signal(number)
+            assert process.wait(20) == 0
+            os.close(held)
+        finally:
+            process.kill()
+    assert not is_mounted(place)
+
+
+@both_libfuses
+@pytest.mark.parametrize("how", ["unmount", "fusermount", "signal"])
+def test_the_daemon_ends_with_its_mount(source, mount, libfuse, how):
+    root = mount(source, "--libfuse", libfuse)
+    pid = status_of(root)["pid"]
+    if how == "signal":
+        os.kill(pid, signal.SIGTERM)
+    else:
+        subprocess.run([*([CHUNKFS, "unmount"] if how == "unmount" else ["fusermount", "-u"]), root], timeout=60)
+    eventually(lambda: has_exited(pid))
+    assert not is_mounted(root)
+
+
+@both_libfuses
+@pytest.mark.parametrize("remedy", ["mount", "unmount"])
+def test_after_kill_9_readers_get_errors_until_the_mount_is_cleared(source, mount, libfuse, remedy):
+    root = mount(source, "--libfuse", libfuse)
+    os.kill(status_of(root)["pid"], signal.SIGKILL)
+    eventually(lambda: status_of(root)["state"] == "dead")
+    assert errno_of_reading(root / "1/1/1") == errno.ENOTCONN
+    with pytest.raises(OSError, match="not connected"):
+        os.listdir(root)
+    if remedy == "mount":
+        np.testing.assert_array_equal(read_n5(mount(source, at=root)), ARRAY)
+    chunkfs_command("unmount", root)
+    assert not is_mounted(root)
+
+
+def test_a_busy_unmount_says_so_and_a_lazy_one_lets_readers_finish(source, mount):
+    root = mount(source)
+    pid = status_of(root)["pid"]
+    with (root / "0/0/0").open("rb") as file:
+        done = chunkfs_command("unmount", root, check=False)
+        assert (done.returncode, "busy" in done.stderr, "--lazy" in done.stderr) == (1, True, True)
+        chunkfs_command("unmount", "--lazy", root)
+        assert file.read()[16:] == ARRAY[:8, :8, :8].tobytes("F")
+
+        mount(source, at=root)
+        os.kill(pid, signal.SIGTERM)  # the old daemon must leave its successor alone
+        eventually(lambda: has_exited(pid))
+        assert status_of(root)["state"] == "running"
+
+
+def test_a_frozen_daemon_hangs_neither_status_nor_a_lazy_unmount(source, mount):
+    root = mount(source)
+    pid = status_of(root)["pid"]
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        assert status_of(root)["state"] == "unresponsive"
+        chunkfs_command("unmount", "--lazy", root)
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    eventually(lambda: has_exited(pid))
+
+
+def test_unsuitable_mount_points_are_refused(source, mount, tmp_path):
+    (tmp_path / "full").mkdir()
+    (tmp_path / "full/thesis.txt").touch()
+    (tmp_path / "alias").symlink_to(source)
+    for place, reason in [
+        (tmp_path / "full", "not empty"),
+        (tmp_path / "full/thesis.txt", "not a folder"),
+        (mount(source, at=tmp_path / "new/deep/mnt"), "already mounted"),
+        (source / "view", "through itself"),
+        (tmp_path / "alias/view", "through itself"),
+    ]:
+        done = chunkfs_command("mount", source, place, check=False)
+        assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+        assert reason in done.stderr
+    assert not (source / "view").exists()
+    assert "nothing is mounted" in chunkfs_command("unmount", tmp_path / "full", check=False).stderr
+    assert "not of chunkfs" in chunkfs_command("status", "/proc", check=False).stderr
+
+
+def test_of_two_mounts_at_once_one_wins(source, place):
+    racers = [subprocess.Popen([CHUNKFS, "mount", source, place], stderr=subprocess.DEVNULL) for _ in range(2)]
+    assert sorted(racer.wait(60) for racer in racers) == [0, 1]
+
+
+@pytest.mark.parametrize("flags", [[], ["-f"]])
+@pytest.mark.parametrize(("name", "cause"), [("gone", "No such file"), ("", "line 1"), ("0/0/0", "not a folder")])
+def test_a_bad_source_gives_one_message_and_leaves_nothing(source, place, name, cause, flags):
+    (source / "attributes.json").write_text("{,}")
+    done = chunkfs_command("mount", source / name, place, *flags, check=False)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert str(source / name) in done.stderr
+    assert cause in done.stderr
+    assert not place.exists()
+
+
+def test_mount_returns_although_its_output_is_captured(source, place):
+    done = shell('cd "$1"; said=$("$0" mount . ../mnt 2>&1); echo "[$said]"; ls ../mnt', source)
+    assert done.stdout.split() == ["[]", "0", "1", "attributes.json"]
+
+
+def test_status_reports_the_daemon(source, place):
+    chunkfs_command("mount", source, place, "--cache-size", "64M", "--no-prefetch")
+    (source / "0/0/0").write_bytes(b"")
+    (place / "1/1/1").read_bytes()
+    errno_of_reading(place / "0/0/0")
+    (status,) = [
+        each for each in json.loads(chunkfs_command("status", "--json").stdout) if each["source"] == str(source)
+    ]
+    assert (status["cache_size"], status["chunks_decoded"]) == (64 << 20, 1)
+    assert status["errors"] > 0 < status["cache_used"]
+    assert "chunkfs.mount.daemon" in Path(f"/proc/{status['pid']}/cmdline").read_text()
+    assert "0/0/0" in Path(status["log_file"]).read_text()
+    assert status["log_file"] in chunkfs_command("status", place).stdout
+
+
+@pytest.mark.parametrize(("option", "reason"), [("bogus", "unknown option"), ("kernel_cache", "wrong voxels")])
+def test_bad_fuse_options_are_refused(source, place, option, reason):
+    done = chunkfs_command("mount", source, place, "-o", option, check=False)
+    assert (done.returncode, reason in done.stderr, place.exists()) == (2, True, False)
+
+
+def test_an_option_list_is_sorted_into_ours_and_those_for_fuse():
+    given = ["rw,nofail,block-size=64,64,32,x-systemd.automount,allow_other", "crop=-5:5,:9,-1:,signed,dev"]
+    assert split_options(given) == ({"block_size": "64,64,32", "crop": "-5:5,:9,-1:", "signed": True}, ["allow_other"])
+
+
+@as_root
+def test_it_mounts_from_fstab(source, place, tmp_path):
+    place.mkdir()
+    (tmp_path / "fstab").write_text(f"{source} {place} fuse.chunkfs noauto,block_size=16,16,4,log_file=/dev/null 0 0\n")
+    script = """
+        mount -t tmpfs none /usr/local/sbin; ln -s "$0" /usr/local/sbin/chunkfs
+        mount --fstab "$1" "$2"; trap 'umount "$2"' EXIT; ls "$2/0/0"
+    """
+    assert shell(script, tmp_path / "fstab", place, unshare=True).stdout.split() == ["0", "1", "2", "3"]
+
+
+@as_root
+def test_without_the_device_it_exits_3_with_the_remedy(source, place):
+    done = shell('mount -t tmpfs none /dev; "$0" mount "$1" "$2"', source, place, unshare=True)
+    assert (done.returncode, "modprobe fuse" in done.stderr, place.exists()) == (3, True, False)
+
+
+def test_without_libfuse_it_exits_3_with_the_remedy(source, place):
+    environment = {**os.environ, "FUSE_LIBRARY_PATH": str(source / "libfuse.so")}
+    done = chunkfs_command("mount", source, place, check=False, env=environment)
+    assert (done.returncode, "install fuse3" in done.stderr, place.exists()) == (3, True, False)
+
+
+def test_ten_thousand_files_are_read_with_256_descriptors(tmp_path, place):
+    array = noise((100, 100), "uint16") | 1
+    source = write_n5(tmp_path / "many", array, chunk=1, compression="raw")
+    limit = lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))  # noqa: E731
+    chunkfs_command("mount", source, place, "--log-file", tmp_path / "log", preexec_fn=limit)
+    np.testing.assert_array_equal(read_n5(place), array)
+
+
+def test_run_mounts_for_the_command_and_passes_on_its_exit_code(source):
+    script = 'test "$1" = "$CHUNKFS_MOUNT/0"; echo $CHUNKFS_MOUNT; ls "$1"; exit 7'
+    done = chunkfs_command("run", source, "--block-size", 16, "--", "sh", "-ec", script, "sh", "{}/0", check=False)
+    path, *names = done.stdout.split()
+    assert (done.returncode, names, os.path.exists(path)) == (7, ["0"], False)
+    assert chunkfs_command("run", source, "--", "no-such-program", check=False).returncode == 127
+    assert chunkfs_command("run", source, "--", "sh", "-c", "kill -9 $$", check=False).returncode == 137
+
+
+READ_ON_SIGNAL = """
+import os, signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+print(sys.argv[1], os.getpid(), flush=True)
+signal.sigwait([signal.SIGTERM])
+print(len(open(sys.argv[1] + "/1/1/1", "rb").read()))
+sys.exit(5)
+"""
+
+
+@pytest.mark.parametrize("fate", ["signalled", "signalled with its daemon", "killed"])
+def test_the_mount_of_run_outlasts_the_command_and_is_then_cleaned_up(source, fate):
+    command = [CHUNKFS, "run", source, "--", sys.executable, "-c", READ_ON_SIGNAL, "{}"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as runner:
+        path, pid = runner.stdout.readline().split()
+        if fate == "killed":
+            runner.kill()
+            runner.wait()
+            os.kill(int(pid), signal.SIGTERM)
+        else:
+            if fate == "signalled with its daemon":  # as Slurm does
+                os.kill(status_of(path)["pid"], signal.SIGTERM)
+            runner.terminate()
+        assert runner.stdout.read() == "528\n"
+        assert runner.wait(20) == (-9 if fate == "killed" else 5)
+    eventually(lambda: not os.path.exists(path))
+
+
+def test_mounted_cleans_up_after_an_exception(source):
+    with pytest.raises(KeyError), chunkfs.mounted(source, crop="0:4,0:5,0:6") as path:  # noqa: PT012
+        np.testing.assert_array_equal(read_n5(path), ARRAY[:4, :5, :6])
+        raise KeyError
+    assert not path.exists()
+    with pytest.raises(chunkfs.SourceError, match="No such file"), chunkfs.mounted(source / "gone"):
+        pass

@@ -1,0 +1,51 @@
+"""The same array in every format, for the suites that all formats must pass."""
+
+from typing import NamedTuple
+
+from support.frames import write_b2nd
+from support.n5 import write_n5
+from support.precomputed import sharding_spec, write_precomputed
+from support.webknossos import write_dataset, write_layer
+from support.zarrs import write_zarr
+
+SIDE = 8
+CHUNK = (SIDE,) * 3
+
+
+class Format(NamedTuple):
+    write: object  # (path, array) -> path
+    dataset: str  # where the array appears in the tree
+    is_sparse: bool = True  # whether the writer leaves out a chunk of zeros
+
+
+def _wkw(block_type):
+    return lambda path, array: write_dataset(path, write_layer(path, "em", array, block=SIDE, block_type=block_type))
+
+
+def _precomputed(**options):
+    return lambda path, array: write_precomputed(path, array, chunk=CHUNK, **options)
+
+
+FORMATS = {
+    "precomputed-raw": Format(_precomputed(), "s0"),
+    "precomputed-shards": Format(_precomputed(sharding=sharding_spec()), "s0"),
+    "precomputed-labels": Format(
+        _precomputed(encoding="compressed_segmentation", sharding=sharding_spec("identity", index="raw", data="raw")),
+        "s0",
+    ),
+    "wkw-raw": Format(_wkw("raw"), "em/s0", is_sparse=False),
+    "wkw-lz4": Format(_wkw("lz4"), "em/s0", is_sparse=False),
+    "blosc2": Format(lambda path, array: write_b2nd(path, array, chunk=CHUNK, block=(5, 4, 3)), "s0", is_sparse=False),
+    "blosc2-sparse": Format(lambda path, array: write_b2nd(path, array, chunk=CHUNK, sparse=True), "s0", False),
+    "n5": Format(lambda path, array: write_n5(path / "em", array, chunk=CHUNK).parent, "em"),
+    "zarr2": Format(lambda path, array: write_zarr(path, array, chunk=CHUNK, version=2), ""),
+    "zarr3-shards": Format(lambda path, array: write_zarr(path, array, chunk=CHUNK, shard=2 * SIDE), ""),
+}
+
+
+def files_of(source):
+    return [source] if source.is_file() else sorted(path for path in source.rglob("*") if path.is_file())
+
+
+def is_metadata(path):
+    return path.name in ("info", "header.wkw") or path.suffix == ".json" or path.name.startswith(".z")

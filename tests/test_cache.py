@@ -1,0 +1,54 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from chunkfs.cache import Cache
+
+
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 12_000))))
+def test_what_is_kept_never_outweighs_the_capacity(puts):
+    cache = Cache(10_000)
+    for key, size in puts:
+        cache.put(key, bytes(size))
+        assert sum(len(cache.peek(key) or b"") for key in range(10)) <= cache.used <= 10_000
+    for key in range(10):
+        cache.discard(key)
+    assert cache.used == 0
+
+
+def test_the_least_recently_used_goes_first():
+    cache = Cache(10_000)
+    for key in "abac":
+        cache.get(key, bytes, 4000)
+    assert [key for key in "abc" if cache.peek(key)] == ["a", "c"]
+
+
+def test_concurrent_misses_share_one_load():
+    cache, loads, everyone = Cache(10_000), [], threading.Barrier(8)
+
+    def ask(_):
+        everyone.wait()
+        return cache.get("key", lambda: loads.append(threading.Event().wait(0.05)) or "value")
+
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(ask, range(8))) == {"value"}
+    assert len(loads) == 1
+
+
+def test_a_failure_is_not_remembered():
+    cache = Cache(10_000)
+    with pytest.raises(ZeroDivisionError):
+        cache.get("key", lambda: 1 / 0)
+    assert cache.get("key", int, "7") == 7
+
+
+def test_whoever_waits_for_an_abandoned_reservation_loads_the_value_instead():
+    cache = Cache(10_000)
+    assert (cache.reserve("key"), cache.reserve("key")) == (True, False)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(cache.get, "key", int, "7")
+        cache.release("key")
+        assert waiting.result() == 7

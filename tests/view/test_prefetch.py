@@ -1,0 +1,78 @@
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+import chunkfs
+from chunkfs.view.cpus import cgroup_quotas
+from chunkfs.view.sweeps import SweepTracker
+from support.mounts import eventually
+from support.n5 import write_n5
+from support.voxels import noise
+
+GRID = (15, 14, 17)
+
+
+def nested(axes):
+    return sorted(np.ndindex(*GRID), key=lambda cell: [cell[axis] for axis in axes])
+
+
+def morton(cell):
+    return sum((index >> bit & 1) << 3 * bit + axis for bit in range(3) for axis, index in enumerate(cell))
+
+
+def predictions(cells, grid):
+    """For each read but the last, whether the next one was foreseen."""
+    tracker = SweepTracker(grid)
+    for cell, following in itertools.pairwise(cells):
+        sweep = tracker.follow(cell)
+        yield sweep is not None and following in [sweep.order.cell(sweep.head + step) for step in range(1, 5)]
+
+
+@pytest.mark.parametrize("axes", list(itertools.permutations(range(3))))
+def test_a_sweep_along_any_axis_is_foreseen(axes):
+    assert np.mean(list(predictions(nested(axes), GRID))) > 0.99
+
+
+def test_a_sweep_in_morton_order_is_foreseen():
+    assert np.mean(list(predictions(sorted(np.ndindex(8, 8, 8), key=morton), (8, 8, 8)))) > 0.95
+
+
+def test_readers_that_take_turns_are_followed_separately():
+    cells = [(x, 0, z) for z in range(100) for x in range(0, 40, 5)]
+    tracker = SweepTracker((40, 40, 100))
+    assert all([tracker.follow(cell) for cell in cells][3 * 8 :])
+
+
+def test_random_reads_start_next_to_no_prefetch():
+    cells = list(np.ndindex(16, 16, 16))
+    random.Random(0).shuffle(cells)
+    tracker = SweepTracker((16, 16, 16))
+    assert sum(tracker.follow(cell) is not None for cell in cells) < len(cells) // 100
+
+
+@pytest.mark.parametrize("prefetch", [True, False])
+def test_chunks_ahead_are_decoded_once_and_their_damage_is_left_for_the_reader(tmp_path, prefetch):
+    array = noise(8 * 40)
+    write_n5(tmp_path, array)
+    (tmp_path / "12").write_bytes(b"")
+    with chunkfs.open(tmp_path, prefetch=prefetch) as tree:
+        decoder = tree._tree.decoder
+        for index in range(40):
+            if index == 12:
+                with pytest.raises(chunkfs.SourceError, match="12"):
+                    tree.read_bytes("12")
+            else:
+                assert tree.read_bytes(str(index))[8:] == array[8 * index : 8 * index + 8].tobytes()
+            if index == 6:
+                eventually(lambda: decoder.decoded > 7 if prefetch else decoder.decoded == 7)
+        assert (decoder.decoded, tree._tree.errors) == (39, 0)
+
+
+def test_the_cpu_allowance_of_a_job_or_of_its_parent_group_is_found(tmp_path):
+    (tmp_path / "job/step").mkdir(parents=True)
+    (tmp_path / "job/cpu.max").write_text("250000 100000\n")
+    (tmp_path / "job/step/cpu.max").write_text("max 100000\n")
+    (tmp_path / "membership").write_text("0::/job/step\n")
+    assert list(cgroup_quotas(str(tmp_path), str(tmp_path / "membership"))) == [3]
