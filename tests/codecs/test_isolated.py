@@ -60,6 +60,12 @@ def test_a_changed_crackle_label_is_noticed():
         decode("crackle", data.replace(LABELS[0, 0, 0].tobytes(), bytes(4)))
 
 
+def test_a_crackle_slice_that_fails_its_checksum_is_not_shown_as_old_memory():
+    decode("crackle")
+    with pytest.raises(SourceError, match="checksum of a slice"):
+        decode("crackle", STREAMS["crackle"][0][:-4] + bytes(4))
+
+
 @pytest.mark.parametrize("name", STREAMS)
 def test_another_shape_or_type_is_refused(name):
     with pytest.raises(SourceError, match="shape"):

@@ -14,6 +14,9 @@ from numpy.typing import NDArray
 from chunkfs.errors import SourceError
 from chunkfs.grid import Vector, grid_shape
 
+# For the process that runs them: glibc then fills new memory with a pattern, in place of an earlier chunk's voxels.
+ENVIRONMENT = {"MALLOC_PERTURB_": "90", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0", "OPENBLAS_NUM_THREADS": "1"}
+
 _COMPRESSO_HEADER_BYTES = 36
 
 
@@ -44,12 +47,16 @@ def _crackle(data: bytes, shape_xyzc: Vector) -> NDArray[Any]:
     header = crackle.header(data)
     _check_shape((header.sx, header.sy, header.sz, 1), shape_xyzc)
     has_checksums = header.format_version > 0
-    # The library checks its slices, but not its table of labels, which is found from the end of the stream.
+    # The library does not check its table of labels. The checksum is found from the end, so this catches a cut too.
     if has_checksums and codec.labels_crc(data) != google_crc32c.value(bytes(codec.raw_labels(data))):
         raise SourceError("damaged crackle data (the checksum of its labels does not match)")
     if int(codec.grid_index(data)[-1]) > len(data):
         raise SourceError("damaged crackle data (it is cut short)")
-    return crackle.decompress(data, parallel=1).reshape(shape_xyzc)  # type: ignore[no-any-return]
+    voxels: NDArray[Any] = crackle.decompress(data, parallel=1).reshape(shape_xyzc)
+    # A slice that fails its checksum is silently left unwritten. `ENVIRONMENT` makes it hold a value that stands out.
+    if not np.isin(voxels[0, 0], crackle.labels(data).astype(voxels.dtype)).all():
+        raise SourceError("damaged crackle data (the checksum of a slice does not match)")
+    return voxels
 
 
 def _fpzip(data: bytes, shape_xyzc: Vector) -> NDArray[Any]:

@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkfs.codecs import Bytes
-from chunkfs.codecs.fragile import DECODERS
+from chunkfs.codecs.fragile import DECODERS, ENVIRONMENT
 from chunkfs.errors import SourceError
 from chunkfs.grid import Vector
 
@@ -58,14 +58,13 @@ def decode_isolated(name: str, data: Bytes, shape_xyzc: Vector, dtype: np.dtype[
 
 class _Child:
     def __init__(self) -> None:
-        environment = {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             cwd="/",
-            env=os.environ | environment,
+            env=os.environ | ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))},
             start_new_session=True,  # Ctrl-C is for the parent
         )
 
@@ -141,6 +140,7 @@ def _serve() -> None:
 
 def _decode(name: str, data: bytes, shape_xyzc: Vector, dtype: np.dtype[Any]) -> bytes:
     decoder, library = DECODERS[name]
+    _set_allowance(math.prod(shape_xyzc))  # what the last chunk left over may be too little for the import
     import_module(library)
     _set_allowance(math.prod(shape_xyzc))
     voxels = decoder(data, shape_xyzc)

@@ -47,6 +47,7 @@ SPELLINGS = {
     "UTF-16": lambda text: text.encode("utf-16"),
     "upper case": lambda text: re.sub("uint16|raw|gzip|image|murmur", lambda word: word[0].upper(), text).encode(),
     "floats": lambda text: json.dumps(json.loads(text, parse_int=float)).encode(),
+    "quoted numbers": lambda text: re.sub(r"(?<!_bits..)(?<=[:,\[])(-?[0-9.]+)", r'"\1"', text).encode(),
     "unknown members": lambda text: text.replace("{", '{"note": [null], "hidden": true, ').encode(),
     "no @type": lambda text: text.replace('"@type"', '"other"').encode(),
     "gzip": lambda text: gzip.compress(text.encode()),

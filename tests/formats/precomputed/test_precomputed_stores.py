@@ -73,6 +73,20 @@ def test_a_damaged_shard_shows_in_the_listing_and_its_keys_fail(tmp_path):
                 tree.read_bytes(name)
 
 
+def test_unsharded_files_under_a_sharded_info_are_not_absent(tmp_path):
+    (write_store(tmp_path, {}) / "7").write_bytes(b"seven")
+    with chunkfs.open(tmp_path) as tree, pytest.raises(SourceError, match="describes a sharded layout"):
+        tree.read_bytes("7")
+
+
+def test_an_index_bomb_is_refused_long_before_the_limit_on_indexes(tmp_path):
+    bomb = gzip.compress(bytes(24 << 18), 1)
+    write_store(tmp_path, sharding=sharding_spec(minishard=0, shard=0))
+    (tmp_path / "0.shard").write_bytes(struct.pack("<QQ", 0, len(bomb)) + bomb)
+    with chunkfs.open(tmp_path) as tree, pytest.raises(SourceError, match="expands to more"):
+        tree.read_bytes("7")
+
+
 def manifest(*levels):
     """For levels of detail with these fragment sizes."""
     head = bytes(24) + struct.pack("<I", len(levels)) + bytes(16 * len(levels))

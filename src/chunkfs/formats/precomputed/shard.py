@@ -96,7 +96,9 @@ class Shard(NamedTuple):
         return Minishard(keys[on_grid], starts[on_grid], sizes[on_grid])
 
     def _index_limit(self) -> int:
-        return MAX_INDEX_BYTES if self.grid is None else min(MAX_INDEX_BYTES, 24 * (sum(self.grid.masks) + 1))
+        """A shard cannot have many more keys than bytes, nor more than its grid."""
+        keys = self.data.size + (1 << 16)
+        return min(MAX_INDEX_BYTES, 24 * (keys if self.grid is None else min(keys, sum(self.grid.masks) + 1)))
 
     def _moved_entries(self) -> dict[int, int]:
         """The entry of each minishard, if they are not in their places.

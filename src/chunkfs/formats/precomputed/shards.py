@@ -73,22 +73,19 @@ class Shards(NamedTuple):
     def mismatch(self) -> SourceError | None:
         """Why the folder does not look like this store at all, if it does not."""
         names = self._sample().names
-        if not names or any(self.number_of(name) is not None for name in names):
+        if any(self.number_of(name) is not None for name in names):
             return None
-        return self._unexpected(min(names))
+        if self.grid is None:  # such stores keep unrelated files beside their shards, but none named like a key
+            names = tuple(name for name in names if name.partition(".")[0].isdigit())
+        return self._unexpected(min(names)) if names else None
 
     def doubt(self) -> SourceError | None:
         """Why a missing shard would not prove that its keys are absent."""
-        if self.grid is not None and (error := self.mismatch()):  # other stores keep unrelated files beside shards
-            return error
         for name in self._sample().names:
-            if (
-                SHARD_NAME.match(name)
-                and ".shard" in name
-                and self.number_of(name.partition(".")[0] + ".shard") is None
-            ):
+            match = SHARD_NAME.match(name)
+            if match and match[2] == "shard" and self.number_of(match[0]) is None:
                 return self._unexpected(name)
-        return None
+        return self.mismatch()
 
     def _open_missing(self, number: int) -> Shard | None:
         if pair := self._open_pair(number):

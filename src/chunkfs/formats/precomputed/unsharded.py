@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from chunkfs.codecs import Bytes
-from chunkfs.errors import AccessDeniedError, SourceError, blame
+from chunkfs.errors import AccessDeniedError, SourceError, UnlistableError, blame
 from chunkfs.formats.precomputed.encodings import Encoding
 from chunkfs.formats.precomputed.files import SUFFIXES, compression_of
 from chunkfs.formats.precomputed.names import LAYOUTS, Layout, Naming
@@ -45,7 +45,7 @@ class UnshardedVolume(Volume):
 
         survey = self.survey()
         others = [layout for layout in survey.possible if layout not in tried]
-        if others and not self.folder.store.is_remote and (self.folder / ranges[0]).stat() is None:
+        if others and not self.folder.recent(ranges[0], _may_hold_files, self.folder / ranges[0]):
             others = [layout for layout in others if layout.separator != "/"]
         results = self.folder.store.map(lambda layout: self._probe(ranges, layout), others)
         for layout, found in zip(others, results, strict=True):
@@ -126,3 +126,10 @@ class UnshardedVolume(Volume):
             return self.locate(cell)
         except SourceError:
             return None
+
+
+def _may_hold_files(folder: Place) -> bool:
+    try:
+        return next(folder.list(), None) is not None
+    except (UnlistableError, AccessDeniedError):
+        return True
