@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import click
 
-from chunkfs.cli import mounting
+from chunkfs.cli import converting, inspecting, mounting, serving
 from chunkfs.cli.flags import debug_flag, is_debugging
 from chunkfs.errors import ChunkfsError, FuseUnavailableError, OptionError, printable
 
@@ -33,7 +33,7 @@ def chunkfs() -> None:
     """
 
 
-for _command in (*mounting.COMMANDS,):
+for _command in (*mounting.COMMANDS, *inspecting.COMMANDS, *converting.COMMANDS, *serving.COMMANDS):
     chunkfs.add_command(_command)
 
 

@@ -1,0 +1,74 @@
+"""verify and export: the commands that go through every chunk."""
+
+import click
+
+from chunkfs.cli.flags import source_command
+from chunkfs.cli.inspecting import open_tree
+from chunkfs.cli.output import count, say
+from chunkfs.codecs import writing
+from chunkfs.options import TreeSpec
+
+_scheduler_flag = click.option(
+    "--scheduler", metavar="ADDRESS", help="Run on this Dask cluster, whose workers must see the same paths."
+)
+
+
+@source_command("verify")
+@click.argument("path", default="")
+@_scheduler_flag
+def verify(spec: TreeSpec, path: str, scheduler: str | None) -> int:
+    """Decode every stored chunk, and list those that are damaged.
+
+    Exits with 1 if there is damage. Warnings, such as those about N5 attributes, do not change the exit code.
+
+    \b
+    Examples:
+      chunkfs verify /data/em
+      chunkfs verify /data/wk-dataset color/s0 --crop 0:4096,0:4096,0:512
+      chunkfs verify /data/em --scheduler tcp://head:8786
+    """
+    from chunkfs.tools.verify import Finding
+    from chunkfs.tools.verify import verify as check
+
+    def report(finding: Finding) -> None:
+        say(f"{'damaged' if finding.is_damage else 'warning'}: {finding.path or '.'}: {finding.message}")
+
+    with open_tree(spec, quiet=True) as tree:
+        tally = check(tree, path, scheduler, report)
+    verdict = f"{tally.damaged:,} damaged" if tally.damaged else "no damage"
+    warnings = f", {count(tally.warnings, 'warning')}" if tally.warnings else ""
+    say(f"Checked {_amount(tally.chunks, tally.files)}: {verdict}{warnings}.")
+    return 1 if tally.damaged else 0
+
+
+@source_command("export")
+@click.argument("dest", type=click.Path(readable=False))
+@click.option("--path", default="", metavar="PATH", help="Export only this group or dataset, as the root of DEST.")
+@click.option("--compression", type=click.Choice(writing.NAMES), default="gzip", show_default=True)
+@click.option("--level", type=int, metavar="N", help="Of the compression.  [default: its usual one; 6 for gzip]")
+@_scheduler_flag
+def export(spec: TreeSpec, dest: str, path: str, compression: str, level: int | None, scheduler: str | None) -> None:
+    """Write the tree to DEST as real N5.
+
+    DEST must be new or empty, and opens as N5 only once it is whole. After an interruption, the same command resumes.
+
+    \b
+    Examples:
+      chunkfs export /data/em /scratch/em.n5
+      chunkfs export /data/wk-dataset color.n5 --path color --block-size 128 --compression zstd
+      chunkfs export /data/em /scratch/em.n5 --scheduler tcp://head:8786
+    """
+    from chunkfs.tools.export import export as write
+
+    method = writing.Compression.of(compression, level)
+    with open_tree(spec) as tree:
+        tally = write(tree, dest, path, method, scheduler)
+    resumed = f" ({tally.kept:,} kept from an earlier run)" if tally.kept else ""
+    say(f"Exported {_amount(tally.chunks, tally.files)} to {dest}{resumed}.")
+
+
+def _amount(chunks: int, files: int) -> str:
+    return count(chunks, "chunk") + (f" and {count(files, 'plain file')}" if files else "")
+
+
+COMMANDS = (verify, export)

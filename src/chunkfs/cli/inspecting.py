@@ -1,0 +1,148 @@
+"""info, ls, cat and preview."""
+
+import json
+import logging
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
+
+import click
+
+from chunkfs.cli.flags import source_command
+from chunkfs.cli.output import say, write, write_text
+from chunkfs.errors import OptionError, printable
+from chunkfs.options import TreeSpec
+
+if TYPE_CHECKING:
+    from chunkfs.view.tree import Tree
+
+
+@contextmanager
+def open_tree(spec: TreeSpec, quiet: bool = False) -> Iterator["Tree"]:
+    """`quiet` is for a command that lists what the tree would log."""
+    from chunkfs.view import tree
+
+    tree.log.disabled = quiet
+    try:
+        with closing(tree.Tree(spec)) as opened:
+            yield opened
+    finally:
+        tree.log.disabled = False
+
+
+@source_command("info")
+@click.option("--json", "as_json", is_flag=True, help="The same facts as one JSON object.")
+@click.option("--chunk", metavar="PATH", help="Say where this chunk is stored: file, bytes, encoding, shard.")
+def info(spec: TreeSpec, as_json: bool, chunk: str | None) -> None:
+    """Describe the containers in SOURCE and their levels.
+
+    Reads metadata only. Shapes, chunks, voxel sizes and offsets are x first.
+
+    \b
+    Examples:
+      chunkfs info /data/em
+      chunkfs info gs://bucket/em --json
+      chunkfs info /data/em --chunk s0/2/0/1
+    """
+    from chunkfs.tools.info import describe, locate
+    from chunkfs.tools.info_text import chunk_text, containers_text
+    from chunkfs.view.strict_json import plain
+
+    with open_tree(spec, quiet=chunk is None) as tree:
+        facts = describe(tree) if chunk is None else locate(tree, chunk)
+    as_text = containers_text if chunk is None else chunk_text
+    write_text(json.dumps(plain(facts), indent=2) + "\n" if as_json else as_text(facts))
+
+
+@source_command("ls")
+@click.argument("path", default="")
+@click.option("-l", "long", is_flag=True, help="Also the mode, the size in bytes and the time of change.")
+def ls(spec: TreeSpec, path: str, long: bool) -> None:
+    """List a folder of the tree, without mounting it.
+
+    One name to a line. In a pipe names keep their exact bytes; on a terminal, control characters are escaped.
+
+    \b
+    Examples:
+      chunkfs ls /data/em
+      chunkfs ls /data/em s0/2/0 -l
+    """
+    from chunkfs.tools.contents import join
+    from chunkfs.view.entries import FileEntry
+    from chunkfs.view.tree import tidy
+
+    def details(name: str) -> str:
+        entry = tree.lookup(join(folder, name))
+        if entry is None:  # gone since it was listed
+            return f"{'?' * 10} {'?':>12} {'?':>16} {name}"
+        mode, size = ("-r--r--r--", entry.size) if isinstance(entry, FileEntry) else ("dr-xr-xr-x", 0)
+        return f"{mode} {size:>12} {time.strftime('%Y-%m-%d %H:%M', time.localtime(entry.mtime))} {name}"
+
+    with open_tree(spec) as tree:
+        is_file = isinstance(tree.lookup(tidy(path)), FileEntry)
+        folder = "" if is_file else tidy(path)
+        lines: Iterable[str] = [tidy(path)] if is_file else (child.name for child in tree.children(path))
+        if long:
+            lines = tree.decoder.store.map(details, lines)
+        write(os.fsencode(f"{line}\n") for line in (map(printable, lines) if sys.stdout.isatty() else lines))
+
+
+@source_command("cat")
+@click.argument("path")
+def cat(spec: TreeSpec, path: str) -> None:
+    """Write a file of the tree to standard output, without mounting it.
+
+    \b
+    Examples:
+      chunkfs cat /data/em s0/attributes.json
+      chunkfs cat /data/em s0/2/0/1 | hexdump -C | head
+    """
+    from chunkfs.tools.contents import pieces
+
+    with open_tree(spec) as tree:
+        write(pieces(tree.file(path)))
+
+
+@source_command("preview")
+@click.argument("path", default="")
+@click.option("-o", "--output", type=click.Path(), required=True, metavar="FILE.png", help="- for standard output.")
+@click.option("--size", type=click.IntRange(16, 4096), default=512, show_default=True, help="Pixels to a slice.")
+@click.option("--at", metavar="X,Y,Z", help="Slice the finest level at this voxel, in the tree's indices.")
+@click.option("--labels/--no-labels", default=None, help="Colour by id.  [default: for segmentations and uint64]")
+def preview(spec: TreeSpec, path: str, output: str, size: int, at: str | None, labels: bool | None) -> None:
+    """Draw the xy, xz and yz slices of a volume as a PNG.
+
+    PATH is a pyramid or one level; by default, the first in SOURCE. The level and the place are chosen to show data.
+
+    \b
+    Examples:
+      chunkfs preview /data/em -o em.png
+      chunkfs preview /data/wk-dataset segmentation -o cells.png --at 900,700,64
+    """
+    from chunkfs.tools.preview import preview as draw
+    from chunkfs.tools.protection import output_path
+
+    try:
+        point = None if at is None else tuple(map(int, at.split(",")))
+    except ValueError:
+        raise OptionError(f"--at must be X,Y,Z, in whole numbers, not {at!r}") from None
+    with open_tree(spec) as tree:
+        target = None if output == "-" else output_path(tree, output)
+        png, slices = draw(tree, path, size, point, labels)
+    if not slices.has_data:
+        logging.getLogger("chunkfs").warning("found no data to show%s", "" if at else "; --at chooses the place")
+    if target is None:
+        write([png])
+        return
+    with open(target, "wb") as file:
+        file.write(png)
+    names = slices.folder.calibration.axes
+    planes = ", ".join("".join(names[axis] for axis in axes) for axes in slices.planes)
+    box = ",".join(f"{start}:{stop}" for start, stop in zip(*slices.window, strict=True))
+    say(f"{output}: {planes} of {slices.path or 'the array'} at {','.join(map(str, slices.point))}, showing {box}")
+
+
+COMMANDS = (info, ls, cat, preview)

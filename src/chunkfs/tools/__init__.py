@@ -1,0 +1,1 @@
+"""What can be done with a tree without mounting it. Nothing here needs FUSE."""
