@@ -1,0 +1,145 @@
+"""The socket, and a Site behind uvicorn. The event loop only moves bytes; threads read and decode."""
+
+import asyncio
+import errno
+import ipaddress
+import signal
+import socket
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import uvicorn
+
+from chunkfs.errors import ChunkfsError, OptionError
+from chunkfs.options import is_url
+from chunkfs.tools.serve.messages import Request
+from chunkfs.tools.serve.policy import Policy
+from chunkfs.tools.serve.site import Site
+from chunkfs.view.tree import Tree
+
+Message = dict[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+
+_REMOTE_THREADS = 64  # they mostly wait
+_IDLE_SECONDS = 75
+_GRACE_SECONDS = 2
+_REMEDIES = {
+    errno.EADDRINUSE: "choose another with --port, or any free one with --port 0",
+    errno.EACCES: "choose a --port above 1023",
+    errno.EADDRNOTAVAIL: "--host must be an address of this machine",
+}
+
+
+class Server:
+    """Listens from the start, so that its address is known before it runs. A context manager."""
+
+    def __init__(self, host: str, port: int, origins: Iterable[str] = (), hosts: Iterable[str] = ()) -> None:
+        family, address = _resolve(host, port)
+        bound = ipaddress.ip_address(address[0])
+        self.is_public = not bound.is_loopback
+        name = f"[{address[0]}]" if ":" in host else host.encode("idna").decode()
+        own_names = [name, *[socket.gethostname(), socket.gethostname().partition(".")[0]] * self.is_public]
+        self._policy = Policy(origins, [*hosts, *own_names], is_public=self.is_public)
+        self._socket = _listen(family, address, f"{name}:{port}")
+        if bound.is_unspecified:
+            name = "[::1]" if family == socket.AF_INET6 else "127.0.0.1"
+        self.url = f"http://{name}:{self._socket.getsockname()[1]}/"
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._socket.close()
+
+    def run(self, tree: Tree, on_ready: Callable[[], None]) -> None:
+        """Answer until SIGINT or SIGTERM."""
+        count = _REMOTE_THREADS if is_url(tree.spec.source) else max(8, 2 * tree.decoder.threads)
+        threads = ThreadPoolExecutor(count, "chunkfs-serve")
+        config = uvicorn.Config(
+            _Application(Site(tree, self._policy), threads),
+            interface="asgi3",
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_graceful_shutdown=_GRACE_SECONDS,
+        )
+        server = uvicorn.Server(config)
+        # uvicorn raises the signal again when it is done. With these in place, that is a normal end.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, server.handle_exit)
+        try:
+            on_ready()
+            server.run([self._socket])
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+
+class _Application:
+    """A Site as ASGI."""
+
+    def __init__(self, site: Site, threads: ThreadPoolExecutor) -> None:
+        self._site = site
+        self._threads = threads
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        asked: dict[str, str] = {}
+        for raw_name, raw_value in scope["headers"]:
+            name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1").strip()
+            asked[name] = f"{asked[name]}, {value}" if name in asked else value
+        request = Request(scope["method"], scope["raw_path"], asked)
+        response = await asyncio.get_running_loop().run_in_executor(self._threads, self._site.answer, request)
+        headers = [(name.encode(), value.encode("latin-1")) for name, value in response.headers.items()]
+        await send({"type": "http.response.start", "status": response.status.value, "headers": headers})
+        await send({"type": "http.response.body", "body": response.body, "more_body": response.rest is not None})
+        if response.rest is not None:
+            await self._stream(response.rest, receive, send)
+
+    async def _stream(self, pieces: Iterator[bytes], receive: Receive, send: Send) -> None:
+        """`send` waits for a slow client, but says nothing about one that has left."""
+        loop = asyncio.get_running_loop()
+        departure = asyncio.create_task(_departure(receive))
+        try:
+            while not departure.done():
+                piece = await loop.run_in_executor(self._threads, next, pieces, b"")
+                await send({"type": "http.response.body", "body": piece, "more_body": bool(piece)})
+                if not piece:
+                    break
+        except ChunkfsError:
+            pass  # uvicorn cuts the connection of an unfinished answer, which a client takes for an error
+        finally:
+            departure.cancel()
+
+
+async def _departure(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, tuple[Any, ...]]:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise OptionError(f"--host must be a name or address of this machine, not {host!r}") from None
+    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    return family, address
+
+
+def _listen(family: socket.AddressFamily, address: tuple[Any, ...], name: str) -> socket.socket:
+    # asyncio turns off Nagle's delay, 40 ms for each small answer, only if the socket names its protocol.
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        listener.listen(socket.SOMAXCONN)
+    except OSError as error:
+        listener.close()
+        remedy = f"; {_REMEDIES[error.errno]}" if error.errno in _REMEDIES else ""
+        raise ChunkfsError(f"cannot listen on {name}: {error.strerror}{remedy}") from None
+    return listener

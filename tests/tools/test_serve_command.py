@@ -1,0 +1,158 @@
+"""The command, over real connections."""
+
+import http.client
+import os
+import signal
+import socket
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import numpy as np
+import pytest
+import tensorstore as ts
+
+from support.mounts import chunkfs_command
+from support.n5 import write_n5
+from support.precomputed import write_precomputed
+from support.serving import layers_of, serving
+from support.voxels import labels, noise
+
+LABELS = labels((70, 40, 33))
+LABELS[:16, :16, :16] = 0
+LARGE = noise(9 << 20).tobytes()
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served") / "source"
+    write_precomputed(folder / "cells", LABELS, encoding="compressed_segmentation", sharding=True, type="segmentation")
+    (folder / "large").write_bytes(LARGE)
+    (folder / os.fsdecode(b"caf\xe9")).write_text("latin")
+    (folder.parent / "secret").write_text("hidden")
+    (folder / "link").symlink_to(folder.parent / "secret")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def served(source):
+    with serving(source, "--allow-origin", "https://viewer.example") as served:
+        yield served
+
+
+def test_tensorstore_reads_the_voxels_at_the_linked_address(served):
+    (layer,) = layers_of(served.link)
+    array = ts.open({"driver": "n5", "kvstore": f"{layer['source'].removeprefix('n5://')}/s0/"}, read=True).result()
+    np.testing.assert_array_equal(array.read().result(), LABELS)
+
+
+def test_only_loopback_is_bound(served):
+    port = f"{urlsplit(served.url).port:04X}"
+    with open("/proc/net/tcp") as table:
+        assert {line.split()[1] for line in table if line.split()[1].endswith(f":{port}")} == {f"0100007F:{port}"}
+
+
+def test_one_connection_carries_every_kind_of_answer(served):
+    chunk, ends = "/cells/s0/1/1/1", set()
+    requests = [
+        ("GET", f"{chunk}?query", {}, 200),
+        ("HEAD", "/large", {}, 200),
+        ("GET", chunk, {"If-None-Match": "*"}, 304),
+        ("GET", chunk, {"Range": "bytes=-4"}, 206),
+        ("GET", "/cells/s0/0/0/0", {}, 404),
+        ("HEAD", "/cells/", {}, 200),
+        ("OPTIONS", chunk, {"Origin": "https://viewer.example"}, 204),
+        ("GET", chunk, {"Host": "other.example"}, 421),
+        ("GET", "/large", {}, 200),
+        ("GET", "/caf%E9", {}, 200),
+    ]
+    with served.connect() as connection:
+        for method, path, headers, status in requests:
+            connection.request(method, path, headers=headers)
+            ends.add(connection.sock.getsockname())
+            response = connection.getresponse()
+            response.read()
+            assert response.status == status
+    assert len(ends) == 1
+
+
+def test_a_large_file_arrives_whole(served):
+    assert served.request("/large").body == LARGE
+
+
+def test_a_long_listing_arrives_whole(tmp_path):
+    write_n5(tmp_path, np.zeros((25_000, 1), "uint8"), chunk=(1, 1))
+    with serving(tmp_path) as served:
+        assert served.request("/").body.count(b"<a ") == 25_001
+
+
+def test_a_link_out_of_the_source_needs_the_flag(source, served):
+    response = served.request("/link")
+    assert response.status == 500
+    assert b"--allow-outside" in response.body
+    with serving(source, "--allow-outside") as trusting:
+        assert trusting.request("/link").body == b"hidden"
+
+
+def test_a_file_that_changes_midway_cuts_the_connection(tmp_path):
+    (tmp_path / "huge").touch()
+    os.truncate(tmp_path / "huge", 1 << 30)
+    with serving(tmp_path) as served, served.connect() as connection:
+        connection.request("GET", "/huge")
+        response = connection.getresponse()
+        os.truncate(tmp_path / "huge", 10)
+        with pytest.raises(http.client.IncompleteRead):
+            response.read()
+        assert "changed while in use" in served.stop()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_it_quietly_with_0(tmp_path, number):
+    with serving(tmp_path) as served, served.connect() as idle:
+        idle.request("GET", "/")
+        idle.getresponse().read()
+        served.process.send_signal(number)
+        assert served.process.communicate(timeout=30) == ("", "")
+        assert served.process.returncode == 0
+
+
+def test_a_stalled_source_does_not_hold_up_the_exit(tmp_path):
+    asked, over = threading.Event(), threading.Event()
+
+    class Stalling(SimpleHTTPRequestHandler):
+        def send_head(self):
+            if self.path.endswith("/1/0/0"):
+                asked.set()
+                over.wait()
+            return super().send_head()
+
+    write_n5(tmp_path / "em", noise((16, 8, 8)))
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Stalling, directory=tmp_path)) as remote:
+        threading.Thread(target=remote.serve_forever).start()
+        try:
+            url = f"http://127.0.0.1:{remote.server_port}/em"
+            with serving(url, "--timeout", "600") as served, served.connect() as connection:
+                connection.request("GET", "/1/0/0")
+                assert asked.wait(30)
+                assert "Traceback" not in served.stop()
+                assert served.process.returncode == 0
+        finally:
+            over.set()
+            remote.shutdown()
+
+
+def test_a_port_in_use_is_one_clear_message(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        done = chunkfs_command("serve", tmp_path, "--port", port, check=False)
+    (message,) = done.stderr.splitlines()
+    assert (done.returncode, done.stdout) == (1, "")
+    assert f"127.0.0.1:{port}" in message
+    assert "--port 0" in message
+
+
+def test_a_bad_source_exits_1_without_serving(tmp_path):
+    done = chunkfs_command("serve", tmp_path / "missing", "--port", 0, check=False)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "missing" in done.stderr
