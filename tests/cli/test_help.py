@@ -1,0 +1,65 @@
+import os
+import re
+import shlex
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+
+from chunkfs import cli
+from support.commands import invoke
+from support.mounts import CHUNKFS
+from support.precomputed import write_precomputed
+from support.voxels import noise
+
+
+def modules_after(*commands):
+    script = f"""
+import sys
+from chunkfs import cli
+for arguments in {commands!r}:
+    assert not cli.chunkfs.main(arguments, standalone_mode=False)
+print(*sys.modules, file=sys.stderr)
+"""
+    return set(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stderr.decode().split())
+
+
+@pytest.mark.parametrize("name", cli.chunkfs.commands)
+def test_help_has_examples_that_the_command_accepts(name):
+    examples = re.findall(rf"^ +chunkfs {name}\b([^|\n]*)", invoke(name, "--help").out, re.MULTILINE)
+    assert examples
+    for example in examples:
+        cli.chunkfs.commands[name].make_context(name, shlex.split(example))
+
+
+def test_version():
+    assert invoke("--version").out == f"chunkfs {version('chunkfs')}\n"
+
+
+def test_help_loads_nothing_heavy():
+    loaded = modules_after(["--help"], *([name, "--help"] for name in cli.chunkfs.commands))
+    assert not loaded & {"numpy", "rich", "urllib3", "distributed", "chunkfs.view", "chunkfs.mount"}
+
+
+def test_the_tools_need_nothing_of_fuse(tmp_path):
+    source, out = str(write_precomputed(tmp_path / "em", noise((8, 8, 8)))), str(tmp_path / "out")
+    commands = [["info"], ["ls"], ["cat", "s0/0/0/0"], ["verify"], ["export", out], ["preview", "-o", f"{out}.png"]]
+    loaded = modules_after(*([name, source, *rest] for name, *rest in commands))
+    assert "chunkfs.tools.export" in loaded
+    assert not loaded & {"chunkfs.mount", "fuse", "mfusepy"}
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [("ver", "verify"), ("export a b --sch", "--scheduler"), ("export a b --compression zs", "zstd")],
+)
+def test_bash_completes_commands_flags_and_values(words, expected):
+    script = f"""eval "$(_CHUNKFS_COMPLETE=bash_source chunkfs)"
+        COMP_WORDS=(chunkfs {words}) COMP_CWORD={len(words.split())}
+        _chunkfs_completion chunkfs; echo "${{COMPREPLY[@]}}" """
+    environment = {"PATH": f"{Path(CHUNKFS).parent}:{os.environ['PATH']}"}
+    assert subprocess.run(["bash", "-c", script], env=environment, capture_output=True).stdout.decode().split() == [
+        expected
+    ]
