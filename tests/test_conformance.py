@@ -88,7 +88,7 @@ def test_opening_and_looking_read_no_chunk(sample, monkeypatch):
         tree.read_bytes(f"{format.dataset}/1/1/0")
         fetched.clear()
         tree.read_bytes(f"{format.dataset}/1/1/1")
-        assert len(fetched) == 1
+        assert sum(map(len, fetched)) < 2 * 4 * SIDE**3
 
 
 @pytest.mark.parametrize("options", [{"block_size": (5, 32, 3)}, {"crop": "3:20,1:9,7:80", "origin": "zero"}])

@@ -132,6 +132,10 @@ def _explain(complaints: str, mountpoint: str) -> ChunkfsError:
 
 def _tune_process() -> None:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would start a thread per core, for algebra that we never do
+    # A thread that wakes would at once displace the one that holds the GIL, only to wait for it. This policy lets
+    # the running thread finish, at the same priority.
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # Reuse freed chunk buffers, since faulting in fresh pages costs more than most decodes. And share them among
     # threads, or each of libfuse's would keep a heap of its own.
     trim_threshold, mmap_threshold, arena_max = -1, -3, -8

@@ -7,7 +7,6 @@ they are of the version being opened.
 
 import itertools
 import threading
-from collections import deque
 from collections.abc import Hashable
 
 from chunkfs.codecs import Bytes
@@ -49,7 +48,7 @@ class OpenFiles:
         self._weight = 0
         self._handles: dict[int, _Record] = {}
         self._numbers = itertools.count(1)
-        self._held: deque[Content] = deque()
+        self._held: dict[Content, None] = {}  # oldest first
 
     def stat(self, path: str) -> Entry | None:
         entry = self._tree.lookup(path)
@@ -112,6 +111,7 @@ class OpenFiles:
             record = self._handles.pop(handle)
             record.handles -= 1
             if not record.handles and record.content is not None:
+                self._held.pop(record.content, None)
                 record.content.rest()
                 if record.delivered >= record.size and record.is_cached:
                     record.content.forget()  # the kernel has it all, and the next chunk can reuse the warm memory
@@ -132,10 +132,11 @@ class OpenFiles:
 
     def _hold(self, content: Content) -> None:
         with self._lock:
-            if content not in self._held:
-                self._held.append(content)
+            self._held[content] = None
             if len(self._held) > _MOST_HELD:
-                self._held.popleft().rest()
+                oldest = next(iter(self._held))
+                del self._held[oldest]
+                oldest.rest()
 
     def _record(self, path: str, nbytes: int) -> _Record:
         record = self._young.get(path)

@@ -27,6 +27,10 @@ class Component:
     def path(self) -> tuple[str, ...]:
         return tuple(step if isinstance(step, str) else ("real", "imag")[step] for step in self.steps)
 
+    def is_whole(self, stored_dtype: np.dtype[Any]) -> bool:
+        """Whether `extract` would leave the items as they are."""
+        return self.item_dtype == stored_dtype and stored_dtype.kind in "buif" and not self.is_opaque
+
     def extract(self, items: NDArray[Any], stored_dtype: np.dtype[Any]) -> NDArray[Any]:
         """This part of `items`, in a type that casts exactly to `dtype`. A view where possible."""
         if self.item_dtype != stored_dtype or self.is_opaque:  # the bytes matter, so undo any swap by the decoder

@@ -6,6 +6,7 @@
 import functools
 import itertools
 import math
+import operator
 import struct
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
@@ -47,6 +48,8 @@ class Dataset:
         self._hidden = tuple(axis for axis in range(len(volume.shape)) if axis not in layout.shown)
         self._order = (*range(self._items), *(self._items + axis for axis in layout.shown + self._hidden))
         self._drop_hidden: Any = (..., *(0,) * len(self._hidden))
+        self._whole_cells = tuple(map(operator.floordiv, layout.dimensions, layout.block_size))
+        self._is_plain = layout.component.is_whole(volume.dtype)
         self._header = struct.Struct(f">HH{len(layout.dimensions)}I")
 
         step, corner = volume.chunk_shape, layout.corner
@@ -67,8 +70,10 @@ class Dataset:
         )
 
     def shape_of(self, cell: Cell) -> Vector:
-        sizes = zip(cell, self.layout.block_size, self.layout.dimensions, strict=True)
-        return tuple([min(block, size - index * block) for index, block, size in sizes])
+        block = self.layout.block_size
+        if all(map(operator.lt, cell, self._whole_cells)):
+            return block
+        return cell_box(cell, block, self.layout.dimensions).shape
 
     def header(self, shape: Vector) -> bytes:
         return self._header.pack(0, len(shape), *shape)
@@ -216,17 +221,19 @@ class Dataset:
         start, stop = voxels.intersect(self._held).shift(negate(self.layout.corner)).cells(self.layout.block)
         return Box((0,) * self._items + self.layout.pick(start), (1,) * self._items + self.layout.pick(stop))
 
+    def _extract(self, voxels: NDArray[Any]) -> NDArray[Any]:
+        return voxels if self._is_plain else self.layout.component.extract(voxels, self.volume.dtype)
+
     def _convert(self, cell: Cell, voxels: NDArray[Any]) -> NDArray[Any]:
         """The direct path: no copy at all if the decoder's output already has N5's order."""
         shape = self.shape_of(cell)
-        values = self.layout.component.extract(voxels, self.volume.dtype).transpose(self._order)
-        values = values[tuple(map(slice, shape))][self._drop_hidden]
-        if values.shape != shape:
+        values = self._extract(voxels).transpose(self._order)[self._drop_hidden]
+        if values.shape != shape and (values := values[tuple(map(slice, shape))]).shape != shape:
             raise SourceError(f"decodes to the shape {list(values.shape)}, but its cell has {list(shape)}")
         return _compact(np.asfortranarray(values, self.dtype))
 
     def _assemble(self, cell: Cell, sources: Sequence[Stored]) -> NDArray[Any]:
-        box, volume, extract = self._box(cell), self.volume, self.layout.component.extract
+        box, volume = self._box(cell), self.volume
         held = box.intersect(self._held)
         is_covered = held == box and len(sources) == held.cells(volume.chunk_shape).size
         chunk = (np.empty if is_covered else np.zeros)(self.shape_of(cell), self.dtype, order="F")
@@ -234,14 +241,15 @@ class Dataset:
         canvas: Any = chunk[(..., *(None,) * len(self._hidden))].transpose(np.argsort(self._order))
         if volume.fill is not None and not is_covered:
             item = np.frombuffer(volume.fill, volume.dtype).reshape((1,) * len(volume.shape))
-            canvas[(..., *held.slices(box.start))] = extract(item, volume.dtype)
+            canvas[(..., *held.slices(box.start))] = self._extract(item)
+        items = (slice(None),) * self._items
+        cuts = [_cuts(*axis) for axis in zip(*held, box.start, volume.chunk_shape, strict=True)]
         for position, voxels in self._source_voxels(sources):
-            source = volume.box(sources[position][0])
-            part = source.intersect(held)
-            values = extract(voxels[part.slices(source.start)], volume.dtype)
-            if values.shape[self._items :] != part.shape:  # NumPy would broadcast an axis of length 1
+            source, target = zip(*map(operator.getitem, cuts, sources[position][0]), strict=True)
+            values, place = self._extract(voxels[source]), canvas[items + target]
+            if values.shape != place.shape:  # NumPy would broadcast an axis of length 1
                 raise SourceError(f"decodes to the shape {list(voxels.shape)}, too small", sources[position][1].file)
-            canvas[(..., *part.slices(box.start))] = values
+            _copy(values, place)
         return chunk
 
     def _source_voxels(self, sources: Sequence[Stored]) -> Iterator[tuple[int, NDArray[Any]]]:
@@ -259,6 +267,23 @@ class Dataset:
 
     def _decode_compact(self, source: Stored) -> NDArray[Any]:
         return _compact(self.decoder.decode(self.volume, *source))
+
+
+def _cuts(start: int, stop: int, corner: int, step: int) -> dict[int, tuple[slice, slice]]:
+    """Along one axis, for each source cell between `start` and `stop`: the part to take, and where it goes."""
+    cuts = {}
+    for index in range(start // step, -(-stop // step)):
+        first, last = max(start, index * step), min(stop, (index + 1) * step)
+        cuts[index] = slice(first - index * step, last - index * step), slice(first - corner, last - corner)
+    return cuts
+
+
+def _copy(values: NDArray[Any], place: NDArray[Any]) -> None:
+    if values.dtype == place.dtype and values.strides[0] == place.strides[0] == values.itemsize:
+        row = np.dtype((np.void, len(values) * values.itemsize))  # NumPy is slow over many short rows, but not items
+        place.T.view(row)[...] = values.T.view(row)
+    else:
+        place[...] = values
 
 
 def _compact(array: NDArray[Any]) -> NDArray[Any]:

@@ -58,7 +58,9 @@ class Decoder:
         for (whole, positions), data in zip(requests, fetched, strict=True):
             for position in positions:
                 cell, location = chunks[position]
-                part = data if len(positions) == 1 else data[location.start - whole.start : location.stop - whole.start]  # type: ignore[operator]
+                part: Bytes = data
+                if len(positions) > 1 and location.stop is not None:
+                    part = memoryview(data)[location.start - whole.start : location.stop - whole.start]
                 yield position, self._decode(volume, cell, location, part)
 
     def fill_cache(

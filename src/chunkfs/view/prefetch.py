@@ -4,6 +4,7 @@ import logging
 import math
 import queue
 import threading
+from collections import OrderedDict
 
 from chunkfs.cache import Cache
 from chunkfs.grid import Cell
@@ -18,13 +19,15 @@ _BATCH_BYTES = 1 << 20
 _LOCAL_BATCHES_PER_THREAD = 2
 _REMOTE_THREADS = 16
 _REMOTE_BATCHES = 32
+_REMOTE_EAGERNESS = 4
+_READS_REMEMBERED = 4096
 
 
 class SweepWatcher:
     """Shared by all datasets of a tree."""
 
     def __init__(self, decoder: Decoder, enabled: bool) -> None:
-        is_remote = decoder.store.is_remote
+        self._is_remote = is_remote = decoder.store.is_remote
         self._enabled = enabled
         self._most_workers = _REMOTE_THREADS if is_remote else decoder.threads
         self._batches_ahead = _REMOTE_BATCHES if is_remote else _LOCAL_BATCHES_PER_THREAD * decoder.threads
@@ -33,6 +36,9 @@ class SweepWatcher:
         self._lock = threading.Lock()
         self._jobs: queue.SimpleQueue[tuple[Dataset, Sweep, Order, range] | None] = queue.SimpleQueue()
         self._workers = 0
+        self._read: OrderedDict[tuple[int, Cell], None] = (
+            OrderedDict()
+        )  # these may have left the cache for the kernel's
 
     def notice(self, dataset: Dataset, cell: Cell) -> None:
         """A reader is about to decode `cell`."""
@@ -40,6 +46,9 @@ class SweepWatcher:
             return
         tracker = self._trackers.get(dataset.identity, SweepTracker, dataset.grid.stop)
         with self._lock:
+            self._read[dataset.identity, cell] = None
+            if len(self._read) > _READS_REMEMBERED:
+                self._read.popitem(last=False)
             sweep = tracker.follow(cell)
             if sweep is not None and self._enabled:
                 self._extend(dataset, sweep)
@@ -53,8 +62,10 @@ class SweepWatcher:
     def _extend(self, dataset: Dataset, sweep: Sweep) -> None:
         chunk_bytes = math.prod(dataset.layout.block_size) * dataset.dtype.itemsize
         batch = max(1, min(_BATCH_BYTES // chunk_bytes, 32))
-        # Never further ahead than the reader has already come, so that a short run wastes little.
-        depth = min(sweep.reads - 1, batch * self._batches_ahead, self._budget // chunk_bytes)
+        # How far the reader has come sets how far we go, so that a short run wastes little. Reads out of order come
+        # from several threads, which keep local processors busy by themselves but cannot hide a server's latency.
+        earned = _REMOTE_EAGERNESS * sweep.reads if self._is_remote else sweep.orderly_reads - 2
+        depth = min(earned, batch * self._batches_ahead, self._budget // chunk_bytes)
         batch = max(1, min(batch, depth // 2))
         sweep.frontier = max(sweep.frontier, sweep.head)
         while sweep.frontier + batch <= sweep.head + depth and sweep.frontier + 1 < sweep.order.length:
@@ -69,8 +80,8 @@ class SweepWatcher:
     def _work(self) -> None:
         while (job := self._jobs.get()) is not None and self._enabled:
             dataset, sweep, order, positions = job
-            cells = [order.cell(position) for position in positions if order is sweep.order and position > sweep.head]
+            cells = [order.cell(position) for position in positions if order is sweep.order]
             try:
-                dataset.preload([cell for cell in cells if cell is not None])
+                dataset.preload([cell for cell in cells if cell and (dataset.identity, cell) not in self._read])
             except Exception as error:
                 log.debug("prefetch gave up: %s", error)

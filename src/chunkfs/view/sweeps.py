@@ -57,11 +57,15 @@ class Sweep:
     head: int  # the furthest position read
     frontier: int  # the furthest position handed out
     reads: int
+    orderly_reads: int  # how many of the latest went straight ahead, as those of a single thread do
 
     def advance(self, cell: Cell) -> bool:
         position = self.order.position(cell)
-        if abs(position - self.head) > min(self.reads // 2 + 1, _MOST_DISORDER):
+        slack = min(self.reads // 2 + 1, _MOST_DISORDER)
+        reach = max(slack, self.frontier - self.head)
+        if not -reach <= position - self.head <= reach:
             return False
+        self.orderly_reads = self.orderly_reads + 1 if position > self.head else 0
         self.head = max(self.head, position)
         self.reads += 1
         return True
@@ -106,7 +110,7 @@ class SweepTracker:
             position = order.position(cell)
             reads = 1 + (hunches.pop((number, position - 1), 0) or hunches.pop((number, position - 2), 0))
             if reads >= _READS_TO_CONFIRM:
-                self._sweeps = [Sweep(order, position, position, reads), *self._sweeps[: _MOST_SWEEPS - 1]]
+                self._sweeps = [Sweep(order, position, position, reads, reads), *self._sweeps[: _MOST_SWEEPS - 1]]
                 return self._sweeps[0]
             hunches[number, position] = reads
         while len(hunches) > _MOST_HUNCHES:

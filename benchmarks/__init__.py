@@ -1,0 +1,1 @@
+"""Run by scripts/benchmark and scripts/soak. docs/performance.md has the method."""

@@ -1,0 +1,82 @@
+"""Time chunkfs against its peers and print the tables of docs/performance.md."""
+
+import argparse
+import os
+import platform
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
+
+from benchmarks.data import Volumes
+from benchmarks.probes import PROBES
+from benchmarks.races import Race, races
+
+
+def run_race(race: Race, rounds: int) -> float:
+    pairs = [(race.ours(), race.theirs()) for _ in range(rounds + 1)][1:]  # the first round warms up
+    ratios = sorted(ours / theirs for ours, theirs in pairs)
+    ours, theirs = map(median, zip(*pairs, strict=True))
+    ratio = median(ratios)
+    verdict = "" if race.target is None else f"{race.target:g}" + ("" if ratio <= race.target else " (missed)")
+    spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
+    print(
+        f"| {race.work} | {ours:.2f} | {race.peer} | {theirs:.2f} | **{ratio:.2f}** | {spread} | {verdict} |",
+        flush=True,
+    )
+    return ratio
+
+
+def run_probe(name: str, volumes: Volumes, rounds: int) -> None:
+    samples = defaultdict(list)
+    for rows in [list(PROBES[name](volumes)) for _ in range(rounds + 1)][1:]:
+        for what, ours, peer, theirs, unit in rows:
+            samples[what, peer, unit].append((ours, theirs, ours / theirs))
+    for (what, peer, unit), values in samples.items():
+        ours, theirs, ratio = map(median, zip(*values, strict=True))
+        print(f"| {what} | {ours:.3g} {unit} | {peer} | {theirs:.3g} {unit} | {ratio:.2f} |", flush=True)
+
+
+def draw(results: list[tuple[Race, float]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    targeted = [(race, ratio) for race, ratio in reversed(results) if race.target is not None]
+    axes = Figure((9, 0.42 * len(targeted) + 1), layout="constrained").subplots()
+    names = [f"{race.work}\nagainst {race.peer}" for race, _ in targeted]
+    colours = ["#3b78b5" if ratio <= (race.target or 0) else "#d1603d" for race, ratio in targeted]
+    axes.bar_label(axes.barh(names, [ratio for _, ratio in targeted], color=colours), fmt="%.2f", padding=3)
+    axes.plot([race.target for race, _ in targeted], names, "k|", markersize=18, label="target")
+    axes.axvline(1, color="grey", linewidth=0.6, zorder=0)
+    axes.set_xlabel("time, as a ratio to the peer (lower is better)")
+    axes.tick_params("y", labelsize=8)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    axes.figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
+    parser.add_argument("names", nargs="*", help="the races and probes to run; by default, all")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--data", type=Path, help="keep the volumes (about 4 GB) here between runs")
+    parser.add_argument("--chart", type=Path, help="draw the ratios into this PNG file")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        volumes = Volumes((arguments.data or Path(scratch)).resolve())
+        volumes.folder.mkdir(parents=True, exist_ok=True)
+        known = [*(race.name for race in races(volumes)), *PROBES]
+        if unknown := set(arguments.names) - set(known):
+            parser.error(f"{min(unknown)} is not one of {', '.join(known)}")
+        names = arguments.names or known
+        print(f"{os.cpu_count()} cores, Linux {platform.release()}, Python {platform.python_version()}\n")
+        print("| Work | chunkfs (s) | Peer | Peer (s) | Ratio | Range | Target |\n|---|---|---|---|---|---|---|")
+        results = [(race, run_race(race, arguments.rounds)) for race in races(volumes) if race.name in names]
+        if arguments.chart:
+            draw(results, arguments.chart)
+        print("\n| Figure | chunkfs | Compared with | Value | Ratio |\n|---|---|---|---|---|")
+        for name in PROBES:
+            if name in names:
+                run_probe(name, volumes, arguments.rounds)
+
+
+main()

@@ -1,0 +1,66 @@
+"""Fresh mounts and servers, each ended when its block is left."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from support.mounts import CHUNKFS, eventually, is_mounted
+
+
+@contextmanager
+def _mounted(command: list[Any], flags: tuple[Any, ...] = ()) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run([*command, folder, *map(str, flags)], check=True, timeout=60)
+        try:
+            yield Path(folder)
+        finally:
+            subprocess.run(["fusermount3", "-uz", folder], check=True, timeout=60)
+
+
+def chunkfs(source: Path | str, *flags: object) -> Any:
+    return _mounted([CHUNKFS, "mount", source], ("--log-file", "/dev/null", *flags))
+
+
+def bindfs(source: Path) -> Any:
+    return _mounted(["bindfs", "-r", "--no-allow-other", source])
+
+
+@contextmanager
+def null_filesystem(side: int) -> Iterator[Path]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen([sys.executable, "-m", "benchmarks.null", folder, str(side)]) as process,
+    ):
+        try:
+            eventually(lambda: is_mounted(folder))
+            yield Path(folder)
+        finally:
+            subprocess.run(["fusermount3", "-uz", folder], check=False, timeout=60)
+            process.kill()
+
+
+@contextmanager
+def served(source: Path) -> Iterator[str]:
+    command = [CHUNKFS, "serve", source, "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        try:
+            yield next(found[0] for line in process.stdout or () if (found := re.search(r"http://127[\d.:]+", line)))
+        finally:
+            process.terminate()
+
+
+def status(root: Path) -> dict[str, Any]:
+    done = subprocess.run([CHUNKFS, "status", root, "--json"], capture_output=True, check=True, timeout=60)
+    return dict(json.loads(done.stdout)[0])
+
+
+def memory(root: Path, kind: str = "VmHWM") -> float:
+    """The daemon's resident memory in MiB: by default its peak."""
+    lines = Path(f"/proc/{status(root)['pid']}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(kind)) / 1024

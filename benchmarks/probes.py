@@ -1,0 +1,93 @@
+"""Figures other than the time of a whole read. Each probe gives rows of (what, ours, peer, theirs, unit)."""
+
+import random
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import mounts
+from benchmarks.data import Volumes, image, open_store
+from benchmarks.races import CELLS, PRECOMPUTED, box, convert, read_file
+
+Row = tuple[str, float, str, float, str]
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def is_true_chunk(content: bytes, cell: tuple[int, ...]) -> bool:
+    return content[16:] == image()[box((*cell[:2], cell[2] % 8))].tobytes("F")
+
+
+def first_voxel(volumes: Volumes) -> Iterator[Row]:
+    def mounting(name: str, dataset: str = "s0") -> float:
+        source, start = volumes[name], time.perf_counter()
+        with mounts.chunkfs(source) as root:
+            assert len(read_file(root / dataset, (0, 0, 0))) > 16
+            return time.perf_counter() - start
+
+    def converting(name: str) -> float:
+        source = volumes[name]
+        with tempfile.TemporaryDirectory(dir=volumes.folder) as folder:
+            return seconds(lambda: convert(source, folder, {"type": "raw"}))
+
+    shards = mounting("shards")
+    yield "command to first voxel, 128 MiB of shards", shards, "converting first", converting("shards"), "s"
+    yield "the same, ten times the size", mounting("shards-x10"), "converting first", converting("shards-x10"), "s"
+    for title, name, dataset in (("WKW", "wkw", "s0"), ("Blosc2", "blosc2", "s0"), ("Zarr", "zarr", "")):
+        yield f"the same, {title}", mounting(name, dataset), "shards", shards, "s"
+
+
+def latency(volumes: Volumes) -> Iterator[Row]:
+    cells = random.Random(0).sample([(x, y, z + 8 * copy) for x, y, z in CELLS for copy in range(10)], 500)
+    store = open_store(PRECOMPUTED, volumes["shards-x10"])
+    with mounts.chunkfs(volumes["shards-x10"]) as root:
+        ours = [seconds(lambda cell=cell: read_file(root / "s0", cell)) for cell in cells]
+        decoded = mounts.status(root)["chunks_decoded"]
+        assert all(is_true_chunk(read_file(root / "s0", cell), cell) for cell in cells)
+    theirs = [seconds(lambda cell=cell: store[box(cell)].read(order="F").result()) for cell in cells]
+    for name, percent in (("median", 50), ("99th percentile", 99)):
+        mine, peer = (1e3 * float(np.percentile(times, percent)) for times in (ours, theirs))
+        yield f"one random chunk, {name}", mine, "tensorstore", peer, "ms"
+    yield "chunks decoded for 500 random reads", decoded, "needed", 500, ""
+
+
+def listing(volumes: Volumes) -> Iterator[Row]:
+    def per_entry(mount: Any, command: list[str]) -> float:
+        with mount as root:
+            work = lambda: subprocess.run([*command, root], stdout=subprocess.DEVNULL, check=True)  # noqa: E731
+            return 1e6 * seconds(work) / (16**3 + 16**2 + 16)
+
+    for command in (["ls", "-lR"], ["find"]):
+        ours, theirs = (
+            per_entry(mounts.chunkfs(volumes["wkw"]), command),
+            per_entry(mounts.bindfs(volumes["raw-32"]), command),
+        )
+        yield f"`{' '.join(command)}` per entry, WKW", ours, "bindfs", theirs, "\N{MICRO SIGN}s"
+
+
+def growth(volumes: Volumes) -> Iterator[Row]:
+    def sweep(source: Path) -> tuple[float, float]:
+        with mounts.chunkfs(source) as root:
+            store, total = open_store("n5", root / "s0"), 0.0
+            for z in range(0, store.shape[2], 512):
+                start = time.perf_counter()
+                slab = store[:, :, z : z + 512].read(order="F").result()
+                total += time.perf_counter() - start
+                assert np.array_equal(slab, image())
+            return total, mounts.memory(root)
+
+    (small_time, small_memory), (time_taken, memory) = sweep(volumes["shards"]), sweep(volumes["shards-x10"])
+    yield "whole read at ten times the size", time_taken, "the usual size", small_time, "s"
+    yield "the daemon's peak memory during it", memory, "the usual size", small_memory, "MiB"
+
+
+PROBES = {"first-voxel": first_voxel, "latency": latency, "listing": listing, "growth": growth}
