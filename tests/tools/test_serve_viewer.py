@@ -102,8 +102,10 @@ def test_neuroglancer_draws_a_wkw_dataset_voxel_for_voxel(tmp_path, client, brow
         browser.get(served.link.replace(NEUROGLANCER, client))
         wait_until_drawn(browser)
         browser.save_screenshot(tmp_path / "opened.png")
+        opened_at = browser.execute_script("return Array.from(viewer.position.value)")
         drawn = plane(browser, [132, 82, 6 + 5.5], tmp_path / "plane.png")
 
+    np.testing.assert_allclose(opened_at, [132, 82, 14], atol=1)
     is_labelled = np.zeros((64, 64), bool)
     is_labelled[10:30, 40:50] = True
     np.testing.assert_array_equal(np.ptp(drawn, axis=2) > 10, is_labelled)

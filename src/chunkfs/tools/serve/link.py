@@ -16,6 +16,7 @@ from chunkfs.tools.serve.messages import quote_path
 from chunkfs.tools.serve.policy import NEUROGLANCER
 from chunkfs.view.chunks import DatasetFolder
 from chunkfs.view.entries import FolderEntry
+from chunkfs.view.layout import Layout
 from chunkfs.view.tree import Tree
 
 log = logging.getLogger(__name__)
@@ -39,11 +40,13 @@ def neuroglancer_link(tree: Tree, url: str) -> str | None:
     if len(volumes) > MOST_LAYERS:
         log.warning("the Neuroglancer link has only the first %d volumes; all are served", MOST_LAYERS)
     # Neuroglancer draws in this order, and an image would hide labels under it.
-    layers = [_layer(volume, url) for volume in sorted(volumes[:MOST_LAYERS], key=_is_segmentation)]
-    if not layers:
+    volumes = sorted(volumes[:MOST_LAYERS], key=_is_segmentation)
+    if not volumes:
         return None
-    state = json.dumps({"layers": layers, "layout": "4panel"}, separators=(",", ":"))
-    return f"{NEUROGLANCER}/#!{quote(state, safe='/:,')}"
+    state: dict[str, Any] = {"layers": [_layer(volume, url) for volume in volumes], "layout": "4panel"}
+    if tree.spec.view.origin == "zero":  # it would open halfway between the origin and the data's far corner
+        state["position"] = _centre(volumes[0].finest.dataset.layout)
+    return f"{NEUROGLANCER}/#!{quote(json.dumps(state, separators=(',', ':')), safe='/:,')}"
 
 
 def _volumes(tree: Tree) -> Iterator[_Volume]:
@@ -132,3 +135,9 @@ def _transform(volume: _Volume) -> dict[str, Any] | None:
         "matrix": [[*(int(row == column) for column in range(rank)), int(offset[row])] for row in range(rank)],
         "outputDimensions": dict(zip(attributes["axes"], sizes, strict=False)),
     }
+
+
+def _centre(layout: Layout) -> list[float]:
+    ends = zip(layout.window.start, layout.window.stop, layout.corner, strict=True)
+    middle = layout.pick([(start + stop) // 2 - corner + 0.5 for start, stop, corner in ends])
+    return [0.5] * len(layout.component.item_shape) + list(middle)
