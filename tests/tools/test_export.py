@@ -324,3 +324,10 @@ def test_a_full_disk_is_a_clear_error_and_the_export_resumes(source, tmp_path):
     assert len(done.stderr.splitlines()) == 1
     assert done.stdout.startswith("exit 1\nExported 18 chunks to disk (")
     np.testing.assert_array_equal(read_n5(tmp_path / "copy/s0"), VOXELS)
+
+
+def test_a_warning_or_a_refusal_is_said_once(tmp_path, dest):
+    write_precomputed(tmp_path / "all/cells", labels((8, 8, 8)), type="segmentation")
+    assert invoke("export", tmp_path / "all", dest).err.count("--max-id") == 1
+    edit_info(tmp_path / "all/cells", lambda info: info.update(data_type="nonsense"))
+    assert invoke("export", tmp_path / "all", tmp_path / "other", code=1).err.count("cells/info") == 1

@@ -65,7 +65,8 @@ def test_in_a_pipe_each_level_is_one_line(source):
 
 def test_a_narrow_terminal_cuts_no_value_in_two(source):
     shown, _ = on_terminal([CHUNKFS, "info", source], columns=80)
-    assert all(value in shown for value in ("40x32x20", "16x16x16", "4x4x40 nm", "10,-20,30", "murmurhash3_x86_128"))
+    assert all(value in shown for value in ("40x32x20", "16x16x16", "4x4x40 nm", "10,-20,30"))
+    assert re.search(r"sharding of s0\S* murmurhash3_x86_128", shown)
 
 
 def test_channels_that_are_alike_share_a_line(tmp_path):

@@ -61,7 +61,7 @@ def export(spec: TreeSpec, dest: str, path: str, compression: str, level: int | 
     from chunkfs.tools.export import export as write
 
     method = writing.Compression.of(compression, level)
-    with open_tree(spec) as tree:
+    with open_tree(spec, quiet=True) as tree:
         tally = write(tree, dest, path, method, scheduler)
     resumed = f" ({tally.kept:,} kept from an earlier run)" if tally.kept else ""
     say(f"Exported {_amount(tally.chunks, tally.files)} to {dest}{resumed}.")

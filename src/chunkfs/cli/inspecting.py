@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def open_tree(spec: TreeSpec, quiet: bool = False) -> Iterator["Tree"]:
-    """`quiet` is for a command that lists what the tree would log."""
+    """`quiet` is for a command that itself reports what the tree would log."""
     from chunkfs.view import tree
 
     tree.log.disabled = quiet

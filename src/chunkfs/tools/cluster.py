@@ -39,7 +39,7 @@ class Cluster:
             log.warning("the scheduler has no workers yet; waiting for one")
 
     def submit(self, function: Callable[[Tree, T], R], task: T) -> Future[R]:
-        # In a closure, because Dask looks into arguments and takes some tuples for tasks of its own.
+        # Bound here, because Dask looks into arguments and takes some tuples for tasks of its own.
         call = functools.partial(_on_worker, self._spec, self._run, function, task)
         return self._executor.submit(call)  # type: ignore[no-any-return]
 
@@ -75,6 +75,10 @@ def connect(spec: TreeSpec, address: str) -> Iterator[Cluster]:
         raise ChunkfsError(f"{shown}: several workers died in the same task (too little memory?)") from None
     except (CancelledError, distributed.comm.CommClosedError, distributed.client.ClosedClientError):
         raise ChunkfsError(f"{shown}: the scheduler has gone away, or has cancelled the work") from None
+    except (ImportError, RuntimeError) as error:  # the scheduler wraps what it meets when it unpacks a task
+        if not isinstance(cause := error.__cause__ or error, ImportError):
+            raise
+        raise ChunkfsError(f"{shown}: {cause}; install the same chunkfs for the scheduler and the workers") from None
     finally:
         client.close()
 

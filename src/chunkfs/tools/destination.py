@@ -149,9 +149,9 @@ def claim(root: str, identity: Mapping[str, str]) -> Iterator[Destination]:
             os.unlink(f"{work}/{_MARKER}")
         shutil.rmtree(work, ignore_errors=True)  # only now: NFS does not let go of a file that is open
     except OSError as error:
-        if error.errno is None or not str(error.filename or root).startswith("/"):  # not about a file on this disk
+        if not str(error.filename).startswith("/"):  # about a connection, or a path in the tree
             raise
-        raise _failure(error, error.filename or root) from None
+        raise _failure(error, error.filename) from None
 
 
 def digest(value: object) -> bytes:
@@ -198,7 +198,9 @@ def _require_same(root: str, identity: Mapping[str, str]) -> None:
 
 def _remove_folders(work: str, keep: str | None = None) -> None:
     for name in set(os.listdir(work)) - {_MARKER, _LOCK, keep}:
-        shutil.rmtree(f"{work}/{name}", ignore_errors=True)
+        discarded = f"{work}/old-{uuid.uuid4().hex}"
+        os.rename(f"{work}/{name}", discarded)  # first, or a worker could add files faster than they are removed
+        shutil.rmtree(discarded, ignore_errors=True)
 
 
 def _failure(error: OSError, where: str) -> ExportError:

@@ -5,6 +5,7 @@ is on the disk: until then there is no dataset to open.
 """
 
 import json
+import logging
 import math
 import os
 from collections.abc import Hashable, Iterator
@@ -13,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from chunkfs.codecs.writing import Compression
-from chunkfs.errors import OptionError, SourceChangedError, SourceError
+from chunkfs.errors import OptionError, SourceChangedError, SourceError, printable
 from chunkfs.grid import Cell, parse_index
 from chunkfs.options import ViewOptions
 from chunkfs.storage import File
@@ -26,12 +27,14 @@ from chunkfs.tools.tasks import open_workers, pack, run
 from chunkfs.view.attributes import N5_VERSION
 from chunkfs.view.broken import BrokenFolder, LostFolder
 from chunkfs.view.chunks import CellFolder, DatasetFolder
-from chunkfs.view.dataset import Dataset
 from chunkfs.view.entries import ATTRIBUTES, FileEntry, FolderEntry
 from chunkfs.view.strict_json import to_json
 from chunkfs.view.tree import Tree, tidy
 
+log = logging.getLogger(__name__)
+
 _KEY_STORE_METADATA = "info"
+_FETCH_BYTES = 8 << 20
 _FILE_BYTES = 256 << 10  # what a plain file counts for, since asking for its size would cost a request
 
 
@@ -82,7 +85,10 @@ def export(tree: Tree, target: str, top: str, compression: Compression, schedule
         "compression": json.dumps(compression.attributes),
         "metadata of the source": digest(sorted(survey.last_files.items())).hex(),
     }
-    # The workers stop before the claim ends, and a scheduler that does not answer leaves no trace in DEST.
+    for path, folder in survey.folders.items():
+        for warning in folder.warnings:
+            log.warning("%s", printable(f"{path or redact(source)}: {warning}"))
+    # In this order, a scheduler that does not answer leaves no trace in DEST.
     with open_workers(tree, scheduler) as workers, claim(root, identity) as destination:
         job = _Job(top, destination, compression)
         if destination.is_resumed:
@@ -213,8 +219,11 @@ def _write_chunks(folder: DatasetFolder, path: str, metadata: Hashable, task: _C
             tally.kept += 1
         else:
             wanted.append((cell, sources, target, origin))
-    _fetch_together(dataset, [cell for cell, *_ in wanted])
-    for cell, sources, target, origin in wanted:
+    step = max(1, _FETCH_BYTES // dataset.file_size(dataset.layout.block_size))
+    for position, (cell, sources, target, origin) in enumerate(wanted):
+        if store.is_remote and position % step == 0:  # a request for each chunk in turn would leave the CPUs idle
+            with suppress(SourceError):  # met again when the damaged chunk's turn comes
+                dataset.preload([cell for cell, *_ in wanted[position : position + step]])
         key = dataset.key(cell, sources)
         voxels = cache.peek(key)
         cache.discard(key)
@@ -222,13 +231,6 @@ def _write_chunks(folder: DatasetFolder, path: str, metadata: Hashable, task: _C
             voxels = dataset.build(cell, sources)
         body = compression.compress(voxels.ravel("F").view("u1").data, voxels.itemsize)
         destination.write(target, [dataset.header(voxels.shape), body], origin)
-
-
-def _fetch_together(dataset: Dataset, cells: list[Cell]) -> None:
-    """A request to a server for each chunk in turn would leave the processors idle."""
-    if dataset.decoder.store.is_remote:
-        with suppress(SourceError):  # met again when the damaged chunk's turn comes
-            dataset.preload(cells)
 
 
 def _signature(folder: DatasetFolder) -> str:

@@ -32,7 +32,7 @@ def containers_text(facts: Facts) -> str:
             name = container["path"] or facts["source"]
             console.print(_line(name, container["format"] or "cannot be opened", "bold"), soft_wrap=True)
             if container["datasets"]:
-                console.print(_table(container, console.width))
+                _print_datasets(console, container)
             for note in _notes(container):
                 console.print(Text("  ") + note, soft_wrap=True)
     return "".join(f"{line.rstrip()}\n" for line in capture.get().splitlines())
@@ -76,22 +76,29 @@ def _notes(container: Facts) -> Iterator[Text]:
         yield _line("error", about(error, error["message"]), "red")
 
 
-def _table(container: Facts, width: int) -> Table:
+def _print_datasets(console: Console, container: Facts) -> None:
+    """A table. On a narrow terminal, sharding and what all rows have in common move below it, the widest first."""
     rows = list(_fold_channels([_row(dataset, container) for dataset in container["datasets"]]))
+    widths = {name: max(len(name), *(len(row[name]) for row in rows)) for name in rows[0]}
     columns = [name for name in rows[0] if any(row[name] for row in rows)]
+    movable = [name for name in columns[2:] if name == "sharding" or len({row[name] for row in rows}) == 1]
+    moved = []
+    for name in sorted(movable, key=lambda name: -widths[name]):
+        if sum(2 + widths[column] for column in columns) > console.width:
+            columns.remove(name)
+            moved.append(name)
+
     table = Table(box=None, header_style="dim", padding=(0, 0, 0, 2))
-    if sum(2 + max(len(name), *(len(row[name]) for row in rows)) for name in columns) > width:
-        # On a narrow terminal, what all rows have in common is said once, below them.
-        common = [name for name in columns[2:] if len({row[name] for row in rows}) == 1]
-        columns = [name for name in columns if name not in common]
-        table.caption = Text("\n".join(printable(f"  {name}: {rows[0][name]}") for name in common), style="none")
-        table.caption_justify, table.caption_style = "left", "none"
-        table.min_width = min(width, max(map(len, table.caption.plain.split("\n"))))
     for name in columns:
         table.add_column(name, overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(row[name])) for name in columns))
-    return table
+    console.print(table)
+    for name in reversed(moved):
+        for value in filter(None, dict.fromkeys(row[name] for row in rows)):
+            paths = [row["path"] for row in rows if row[name] == value]
+            label = name if len(paths) == len(rows) else f"{name} of {', '.join(paths)}"
+            console.print(_line(f"  {label}", value, "dim"), soft_wrap=True)
 
 
 def _row(dataset: Facts, container: Facts) -> dict[str, str]:
