@@ -166,6 +166,13 @@ def test_the_demo_installs_only_the_core_and_shows_one_chunk_in_every_format(mac
     assert not list(tmp_path.glob("tmp.*"))
 
 
+def test_a_demo_that_cannot_mount_passes_on_the_exit_code_and_leaves_nothing(machine, tmp_path):
+    machine.script(machine.root / ".venv/bin/chunkfs", "exit 3")
+    done = machine.run("scripts/demo")
+    assert (done.returncode, done.stderr) == (3, "")
+    assert not list(tmp_path.glob("tmp.*"))
+
+
 def test_the_demo_leaves_own_data_mounted_and_says_how_to_unmount(machine, tmp_path):
     mountpoint = tmp_path / "my mount"
     try:
@@ -196,7 +203,7 @@ def test_every_check_runs_and_any_can_fail_the_whole(machine, failing):
     lint, layout, *others = machine.calls[-5:]
     assert re.match(r"ruff check \. .*scripts/plain", lint)
     assert re.match(r"ruff format --check \. .*scripts/plain", layout)
-    assert others == ["mypy", "lint-imports", "pytest -n 2 -k word"]
+    assert others == ["mypy", "lint-imports --no-logo", "pytest -n 2 -k word"]
 
 
 @pytest.mark.parametrize(("tests", "corpus", "code"), [(0, None, 0), (1, None, 1), (0, 0, 0), (0, 1, 1), (1, 0, 1)])

@@ -70,6 +70,7 @@ class Server:
             timeout_keep_alive=_IDLE_SECONDS,
             timeout_graceful_shutdown=_GRACE_SECONDS,
         )
+        config.load()  # imports what the first request would otherwise wait for
         server = uvicorn.Server(config)
         # uvicorn raises the signal again when it is done. With these in place, that is a normal end.
         for number in (signal.SIGINT, signal.SIGTERM):
