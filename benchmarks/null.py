@@ -12,7 +12,7 @@ from chunkfs.mount import adapter, libfuse
 
 class Null(adapter.Filesystem):
     def __init__(self, side: int) -> None:
-        super().__init__(None, bytes, lambda: None)  # type: ignore[arg-type]
+        super().__init__(None, None, bytes, lambda: None)  # type: ignore[arg-type]
         shape = {"dimensions": [512] * 3, "blockSize": [side] * 3, "dataType": "uint8", "compression": {"type": "raw"}}
         self._attributes = json.dumps(shape).encode()
         self._chunk = struct.pack(">HH3I", 0, 3, side, side, side) + bytes(side**3)

@@ -115,7 +115,8 @@ class Array:
     def __getitem__(self, key: Any) -> Any:
         """Integers, slices, `...` and None, as in NumPy. Absent chunks read as zeros."""
         ranges, finish = _parse_key(key, self.shape)
-        dataset = (self._tree or view.shared_tree(self._spec)).dataset(self._path).dataset
+        tree = self._tree or view.shared_tree(self._spec)
+        dataset = tree.dataset(self._path).dataset
         if (dataset.layout.dimensions, dataset.dtype.name) != (self.shape, self.dtype.name):
             raise SourceChangedError("its shape or type has changed since this array was opened", self._path)
         return read_region(dataset, ranges)[finish]

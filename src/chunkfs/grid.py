@@ -19,6 +19,10 @@ class Box(NamedTuple):
     def of(cls, shape: Vector) -> "Box":
         return cls((0,) * len(shape), tuple(shape))
 
+    @classmethod
+    def at(cls, point: Vector) -> "Box":
+        return cls(point, tuple([index + 1 for index in point]))
+
     @property
     def shape(self) -> Vector:
         return tuple([max(0, stop - start) for start, stop in zip(self.start, self.stop, strict=True)])

@@ -189,6 +189,24 @@ def test_it_mounts_from_fstab(source, place, tmp_path):
 
 
 @as_root
+@both_libfuses
+def test_it_works_for_an_ordinary_user(source, libfuse):
+    """In a namespace of its own, where the device has the mode that distributions give it."""
+    script = """
+        mount -t tmpfs none /mnt; mknod -m 666 /mnt/fuse c 10 229; mount --bind /mnt/fuse /dev/fuse
+        cp -r "$1" /mnt/source; mkdir /mnt/home; chown 65534 /mnt/home; cd /mnt/home
+        # The one capability lets the user run an interpreter from root's home. It gives no right to mount.
+        exec setpriv --reuid 65534 --regid 65534 --clear-groups --{inh,ambient}-caps=+dac_read_search \
+            env -u XDG_STATE_HOME HOME=/mnt/home bash -ec '
+                "$0" mount ../source em --libfuse "$1"; trap "$0 unmount em; ls em" EXIT
+                stat -c %u em/0/0/0; wc -c < em/0/0/0; "$0" run ../source -- ls {}/0
+            ' "$0" "$2"
+    """
+    done = shell(script, source, libfuse, unshare=True)
+    assert (done.stdout.split(), done.stderr) == (["65534", "528", "0", "1"], "")
+
+
+@as_root
 def test_without_the_device_it_exits_3_with_the_remedy(source, place):
     done = shell('mount -t tmpfs none /dev; "$0" mount "$1" "$2"', source, place, unshare=True)
     assert (done.returncode, "modprobe fuse" in done.stderr, place.exists()) == (3, True, False)

@@ -18,6 +18,7 @@ from typing import Any
 
 from chunkfs.errors import AccessDeniedError, ChunkfsError, SourceChangedError, printable
 from chunkfs.mount.files import LookAgainError, OpenFiles
+from chunkfs.mount.pruning import Pruner
 from chunkfs.mount.status import STATUS_FILE
 from chunkfs.view.entries import FileEntry
 from chunkfs.view.tree import Tree
@@ -37,9 +38,10 @@ _MOST_REQUESTS = 128
 class Filesystem:
     """The callbacks. Each returns 0, a byte count or a negated errno, and never raises."""
 
-    def __init__(self, tree: Tree, status: Callable[[], bytes], on_ready: Callable[[], None]) -> None:
+    def __init__(self, tree: Tree, pruner: Pruner, status: Callable[[], bytes], on_ready: Callable[[], None]) -> None:
         self._tree = tree
         self._files = OpenFiles(tree)
+        self._pruner = pruner
         self._status = status
         self._on_ready = on_ready
         self._owner = os.getuid(), os.getgid()
@@ -60,6 +62,7 @@ class Filesystem:
             mode, size, mtime = _FILE, _STATUS_SIZE, 0.0
         else:
             return -errno.ESTALE if info else -errno.ENOENT
+        self._pruner.count(path, mode == _FOLDER)
         found = result[0]
         found.st_mode, found.st_size, found.st_blocks = mode, size, (size + 511) >> 9
         found.st_nlink = 1  # for a folder: "do not guess the number of subfolders from this"

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, BinaryIO, NoReturn
 
 from chunkfs.errors import ChunkfsError, FuseUnavailableError, MountError, OptionError
 from chunkfs.mount import libfuse
+from chunkfs.mount.pruning import Pruner
 from chunkfs.mount.settings import MountSettings
 from chunkfs.mount.table import Mount, mount_at
 from chunkfs.options import TreeSpec
@@ -65,7 +66,8 @@ class Daemon:
             log.info("mounted %r at %r with libfuse %d", source, self._settings.mountpoint, library[0])
             self._on_ready()
 
-        filesystem = adapter.Filesystem(tree, lambda: self._status(tree, source, library[0]), on_ready)
+        pruner = Pruner(self._settings.mountpoint, library)
+        filesystem = adapter.Filesystem(tree, pruner, lambda: self._status(tree, source, library[0]), on_ready)
         with contextlib.suppress(RuntimeError):
             options = list(self._settings.fuse_options)
             adapter.serve(filesystem, self._settings.mountpoint, library, source, self._spec.access.ttl / 2, options)

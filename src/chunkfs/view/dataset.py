@@ -89,7 +89,7 @@ class Dataset:
                 source[axis] += index
             location = self.decoder.locate(self.volume, tuple(source))
             return iter(() if location is None else [(tuple(source), location)])
-        return self._locate_all(self._source_cells(Box(cell, add(cell, (1,) * len(cell)))))
+        return self._locate_all(self._source_cells(Box.at(cell)))
 
     def is_filled(self, cell: Cell) -> bool:
         """Whether the cell exists even with no source chunk under it, because the fill value is not zero."""
@@ -142,17 +142,18 @@ class Dataset:
         if self.volume.fill is not None:
             yield from _batches(self._cells_over(self._held).intersect(cells).points())
             return
-        seen: set[Cell] = set()
+        # A cell comes with the first source cell under it. Remembering those already given would take unbounded memory.
+        first_source = functools.lru_cache(maxsize=_MOST_TO_PROBE)(self._first_source)
         for batch in self.scan_sources(cells):
             if isinstance(batch, SourceError):
                 yield batch
                 continue
-            over = (self._cells_over(self.volume.box(source)).intersect(cells).points() for source in batch)
-            fresh = (cell for cell in itertools.chain.from_iterable(over) if cell not in seen)
-            for part in _batches(fresh):
-                part = list(dict.fromkeys(part))
-                seen.update(() if self.is_direct else part)
-                yield part
+            yield from _batches(
+                cell
+                for source in batch
+                for cell in self._cells_over(self.volume.box(source)).intersect(cells).points()
+                if self.is_direct or first_source(cell) == source
+            )
 
     def scan_sources(self, cells: Box | None = None) -> Iterator[list[Cell] | SourceError]:
         """The stored source cells under `cells`, with those that are in doubt or the errors that hide them."""
@@ -176,24 +177,22 @@ class Dataset:
         found: set[int] = set()
         for batch in self.scan(cells):
             if isinstance(batch, SourceError):  # it does not say which cells it hides, and those must be listed
-                return [index for index in range(rest[0]) if len(rest) > 1 or self._may_exist((*prefix, index))]
+                return [index for index in range(rest[0]) if len(rest) > 1 or self._first_source((*prefix, index))]
             found.update(cell[len(prefix)] for cell in batch)
         return sorted(found)
 
-    def _may_exist(self, cell: Cell) -> bool:
+    def _first_source(self, cell: Cell) -> Cell | None:
+        return next(filter(self._may_be_stored, self._source_cells(Box.at(cell)).points()), None)
+
+    def _may_be_stored(self, source: Cell) -> bool:
         try:
-            return next(self.sources(cell), None) is not None
+            return self.decoder.locate(self.volume, source) is not None
         except SourceError:
             return True
 
     def _probe(self, source_cells: Box) -> Iterator[list[Cell]]:
-        def may_be_stored(cell: Cell) -> Cell | None:
-            try:
-                return None if self.decoder.locate(self.volume, cell) is None else cell
-            except SourceError:
-                return cell
-
-        return _batches(filter(None, self.decoder.store.map(may_be_stored, source_cells.points())))
+        verdicts = self.decoder.store.map(self._may_be_stored, source_cells.points())
+        return _batches(itertools.compress(source_cells.points(), verdicts))
 
     def _locate_all(self, source_cells: Box) -> Iterator[Stored]:
         locate = functools.partial(self.decoder.locate, self.volume)

@@ -5,6 +5,7 @@ import itertools
 import logging
 import os
 import threading
+import weakref
 from collections.abc import Iterable, Iterator
 
 from chunkfs.cache import Cache
@@ -12,7 +13,7 @@ from chunkfs.errors import ChunkfsError, OptionError, SourceError, UnlistableErr
 from chunkfs.formats import open_node
 from chunkfs.formats.nodes import Blob, Node
 from chunkfs.options import TreeSpec, ViewOptions
-from chunkfs.storage import Child, open_source
+from chunkfs.storage import Child, Store, open_source
 from chunkfs.view.attributes import N5_VERSION
 from chunkfs.view.broken import BrokenFolder, LostFolder
 from chunkfs.view.builder import Builder
@@ -53,16 +54,13 @@ class Tree:
         self._former_containers = Cache(_FOLDER_BYTES)
         self._said = Cache(4 << 20)
         self._counting = threading.Lock()
+        # Idle threads would keep the cache alive after a tree that nobody closed is dropped.
+        self.close = weakref.finalize(self, _release, self._watcher, self._source.store)
         try:
             self._survey()
         except BaseException:
             self.close()
             raise
-
-    def close(self) -> None:
-        self._watcher.close()
-        self._source.store.close()
-        self.cache.clear()
 
     def lookup(self, path: str) -> Entry | None:
         """None only if provably absent. Never raises for a damaged source: the entry fails when it is read."""
@@ -188,6 +186,12 @@ def shared_tree(spec: TreeSpec) -> Tree:
 
 def tidy(path: str) -> str:
     return "/".join(step for step in os.fspath(path).split("/") if step not in ("", "."))
+
+
+def _release(watcher: SweepWatcher, store: Store) -> None:
+    watcher.close()
+    store.close()
+    store.cache.clear()
 
 
 def _has_attributes(folder: FolderEntry, path: str) -> bool:

@@ -1,0 +1,52 @@
+"""Bounding libfuse's table of paths.
+
+libfuse keeps a node for each path that the kernel remembers, and the kernel forgets only when the whole machine
+runs short of memory. So after many look-ups we ask it to drop all that is not in use.
+"""
+
+import contextlib
+import ctypes
+import os
+import subprocess
+import threading
+
+LOOKUPS_BETWEEN_PRUNES = 200_000  # some 40 MB of nodes
+_ROOT_NODE = 1
+
+
+class Pruner:
+    def __init__(self, mountpoint: str, libfuse: tuple[int, str]) -> None:
+        self._mountpoint = os.fsencode(mountpoint)
+        self._version, self._library = libfuse[0], ctypes.CDLL(libfuse[1])
+        self._lookups = 0
+        self._top_level: dict[bytes, bool] = {}  # path: whether it is a folder
+
+    def count(self, path: bytes, is_folder: bool) -> None:
+        """Call from within a request that has found `path`."""
+        if path.rfind(b"/") == 0 and path != b"/":
+            self._top_level[path] = is_folder
+        self._lookups += 1
+        if self._lookups >= LOOKUPS_BETWEEN_PRUNES:
+            paths, self._top_level, self._lookups = self._top_level, {}, 0
+            # Not in this thread: the kernel would wait for the very request that we are answering.
+            threading.Thread(target=self._prune, args=(self._channel(), paths.copy()), daemon=True).start()
+
+    def _channel(self) -> ctypes.c_void_p:
+        library = self._library
+        library.fuse_get_context.restype = ctypes.POINTER(ctypes.c_void_p)
+        library.fuse_get_session.restype = ctypes.c_void_p
+        session = ctypes.c_void_p(library.fuse_get_session(ctypes.c_void_p(library.fuse_get_context()[0])))
+        if self._version == 3:
+            return session
+        library.fuse_session_next_chan.restype = ctypes.c_void_p
+        return ctypes.c_void_p(library.fuse_session_next_chan(session, None))
+
+    def _prune(self, channel: ctypes.c_void_p, paths: dict[bytes, bool]) -> None:
+        invalidate = self._library.fuse_lowlevel_notify_inval_entry
+        for path in paths:
+            invalidate(channel, ctypes.c_uint64(_ROOT_NODE), path[1:], ctypes.c_size_t(len(path) - 1))
+        # Until it is looked up again, a folder that someone stands in counts as deleted. Another process must do
+        # that: a daemon that is killed while it waits for its own answer never exits.
+        folders = b"\0".join(self._mountpoint + path for path, is_folder in paths.items() if is_folder)
+        with contextlib.suppress(OSError):
+            subprocess.run(["xargs", "-0", "ls", "-d"], input=folders, capture_output=True)
