@@ -27,6 +27,7 @@ ENCODERS = {
     "brotli": lambda data: imagecodecs.brotli_encode(data, level=1),
     "blosc": lambda data: numcodecs.Blosc("lz4").encode(data),
     "lz4-block": lambda data: lz4.block.compress(data, store_size=False),
+    "lz4-sized": numcodecs.LZ4().encode,
     "lz4-frame": lambda data: lz4.frame.compress(data, content_checksum=True),
 }
 CHECKSUMMED = ["gzip", "zlib", "bzip2", "xz", "zstd", "lz4-frame"]  # these are also the ones that concatenate

@@ -146,6 +146,14 @@ def _lz4_block(data: Bytes, limit: int) -> Bytes:
         raise ValueError(f"it is corrupt, or expands to more than the {limit:,} bytes expected") from None
 
 
+def _lz4_sized(data: Bytes, limit: int) -> Bytes:
+    """A block after its decoded size, as numcodecs writes it."""
+    result = _lz4_block(data[4:], limit)
+    if (claimed := int.from_bytes(data[:4], "little")) != len(result):
+        raise ValueError(f"it claims {claimed:,} bytes but holds {len(result):,}")
+    return result
+
+
 def _lz4_frame(data: Bytes, limit: int) -> Bytes:
     import lz4.frame
 
@@ -161,6 +169,7 @@ _DECODERS: dict[str, Callable[[Bytes, int], Bytes]] = {
     "brotli": _brotli,
     "blosc": _blosc,
     "lz4-block": _lz4_block,
+    "lz4-sized": _lz4_sized,
     "lz4-frame": _lz4_frame,
 }
 NAMES = frozenset(_DECODERS)

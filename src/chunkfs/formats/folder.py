@@ -60,13 +60,11 @@ class Folder(Group):
 
     def _remote_folder(self, place: Place) -> Node | None:
         """A remote folder exists only in that something is found below it."""
-        try:
-            if next(place.list(), None) is None:
-                return None
-        except UnlistableError:
+        found = has_children(place)
+        if found is None:
             node = self._opener(place)
             return None if isinstance(node, Group) and node.format is None else node
-        return Unopened(partial(self._opener, place), self.mtime)
+        return Unopened(partial(self._opener, place), self.mtime) if found else None
 
 
 class PlainFolder(Group):
@@ -89,13 +87,19 @@ class PlainFolder(Group):
             stat = place.stat()
             if stat is not None and not stat.is_folder and (file := place.file()):
                 return Blob.of_file(file)
-            if stat is None and not (place.store.is_remote and next(place.list(), None)):
+            if stat is None and not (place.store.is_remote and has_children(place)):
                 return None
-        except UnlistableError:
-            return None
         except SourceError as error:
             return Blob.of_error(error, self.mtime)
         return PlainFolder(place, str(self.format), self.mtime)
+
+
+def has_children(place: Place) -> bool | None:
+    """None if the store has no listings."""
+    try:
+        return next(place.list(), None) is not None
+    except UnlistableError:
+        return None
 
 
 def natural_order(name: str) -> list[str | int]:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -11,10 +12,21 @@ from chunkfs.storage import File
 
 T = TypeVar("T")
 
+_QUOTED_NUMBER = re.compile(r"-?[0-9]{1,20}(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+# JSON can spell these, but no path or message can hold them. The gap is how Python carries bytes that are not UTF-8.
+_HALF_CHARACTER = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")
+
 
 def read_json(file: File) -> dict[str, Any]:
     with blame(file):
         return parse_json(file.read_all(MAX_METADATA_BYTES, "the metadata"))
+
+
+def read_attributes(file: File) -> dict[str, Any]:
+    """Like `read_json`, for a file that may have no members. Some languages write that as null or []."""
+    with blame(file):
+        data = file.read_all(MAX_METADATA_BYTES, "the metadata")
+        return {} if data.strip() in (b"null", b"[]") else parse_json(data)
 
 
 def parse_json(data: bytes) -> dict[str, Any]:
@@ -53,11 +65,13 @@ def required(document: Mapping[str, Any], name: str, parse: Callable[[Any], T]) 
     """A member, checked by one of the parsers below: `required(scale, "size", list_of(integer, 3))`."""
     value = document.get(name)
     if value is None:
-        raise SourceError(f'"{name}" is missing')
+        raise _MemberError(f'"{name}" is missing')
     try:
         return parse(value)
     except _MismatchError as mismatch:
-        raise SourceError(f'"{name}" should be {mismatch}, not {_show(value)}') from None
+        raise _MemberError(f'"{name}" should be {mismatch}, not {_show(value)}') from None
+    except _MemberError as inner:
+        raise _MemberError(f'in "{name}", {inner}') from None
 
 
 def optional(document: Mapping[str, Any], name: str, parse: Callable[[Any], T]) -> T | None:
@@ -66,13 +80,15 @@ def optional(document: Mapping[str, Any], name: str, parse: Callable[[Any], T]) 
 
 
 def integer(value: Any) -> int:
-    """Also 64.0, which is how some languages write every number."""
+    """Also 64.0, which is how some languages write every number, and "64"."""
+    value = _unquoted(value)
     if type(value) is int or (type(value) is float and value.is_integer() and abs(value) <= 2**53):
         return int(value)
     raise _MismatchError("a whole number")
 
 
 def number(value: Any) -> float:
+    value = _unquoted(value)
     if type(value) in (int, float) and abs(value) < 1e300 and math.isfinite(value):
         return float(value)
     raise _MismatchError("a number")
@@ -85,9 +101,11 @@ def positive_number(value: Any) -> float:
 
 
 def text(value: Any) -> str:
-    if isinstance(value, str):
-        return value
-    raise _MismatchError("a string")
+    if not isinstance(value, str):
+        raise _MismatchError("a string")
+    if _HALF_CHARACTER.search(value):
+        raise _MismatchError("valid Unicode")
+    return value
 
 
 def keyword(value: Any) -> str:
@@ -116,6 +134,17 @@ def list_of(parse: Callable[[Any], T], length: int | None = None) -> Callable[[A
 
 class _MismatchError(SourceError):
     """A value is not what the message describes. `required` words the full error."""
+
+
+class _MemberError(SourceError):
+    """Names a member. If that lies within another, `required` names both."""
+
+
+def _unquoted(value: Any) -> Any:
+    """Hand-written files sometimes quote their numbers."""
+    if isinstance(value, str) and (match := _QUOTED_NUMBER.fullmatch(value)):
+        return float(value) if any(match.groups()) else int(value)
+    return value
 
 
 def _is_container(value: object) -> bool:

@@ -202,3 +202,10 @@ def test_a_scan_reports_a_folder_that_it_cannot_list_and_goes_on(tmp_path):
     error, cells = volume.scan(volume.grid)
     assert "broken link" in str(error)
     assert cells == [(1, 1)]
+
+
+@pytest.mark.parametrize("block_size", [[16, 8, 8], [8, 12, 8], [8, 8, 64], [100_000] * 3])
+def test_too_large_a_block_size_does_not_pass_for_padding(tmp_path, block_size):
+    write_n5(tmp_path, noise((24, 24, 24)), chunk=8, attributes={"blockSize": block_size})
+    with pytest.raises(SourceError, match=r"beyond the grid|limit"), chunkfs.open(tmp_path) as tree:
+        tree.read_bytes("0/0/0")

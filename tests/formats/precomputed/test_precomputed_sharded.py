@@ -191,3 +191,11 @@ def test_a_warm_look_up_asks_for_nothing(tmp_path, volume_at, scan):
         assert [volume.locate((*cell, 0)) for cell in CELLS] == cold
         assert server.log == []
         assert scan(server.url) == (CELLS, [])
+
+
+def test_a_minishard_index_of_zeros_does_not_hide_its_one_key(tmp_path):
+    array = noise((8, 4, 4))
+    array[:4] = 0  # so that key 1 is stored, and key 0 is not
+    shard = write(tmp_path, sharding_spec("identity", minishard=0, shard=0, index="raw", data="raw"), array) / "0.shard"
+    patch(shard, shard.stat().st_size - 24, 0, 0, 0)
+    assert "minishard 0 is all zeros" in failing_cells(tmp_path, array)[1, 0, 0]

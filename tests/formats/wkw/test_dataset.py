@@ -150,6 +150,8 @@ def test_a_layer_may_be_a_link(tmp_path):
         ({"mags": [{"mag": 1, "path": "a/1", "channelIndex": 1}]}, "wants c from 1 to 2"),
         ({"boundingBox": {"topLeft": [0, 0, 0], "width": 1, "height": 1}}, '"depth" is missing'),
         (layer_entry("b", (1, -1, 1)), "negative size"),
+        (layer_entry("b", (1 << 63, 1, 1)), "out of range"),
+        (layer_entry("b", (1, 1, 1), offset=(0, -(10**400), 0)), "out of range"),
         (layer_entry("b", (1, 1, 1), offset=(-8, 0, 0)) | {"mags": [{"mag": 1, "path": "a/1"}]}, "below 0"),
     ],
 )

@@ -219,3 +219,11 @@ def test_a_shared_tree_refuses_a_level_outside_the_source(tmp_path):
     assert node_of(image).levels[0].volume.shape == FINE.shape
     with pytest.raises(AccessDeniedError):
         node_of(image, shared=True)
+
+
+@pytest.mark.parametrize("dtype", ["S3", "complex64"])
+def test_levels_that_would_split_into_other_parts_show_as_a_plain_group(tmp_path, dtype):
+    write_ome_zarr(tmp_path, [FINE, COARSE.astype(dtype)])
+    assert "differ in their type" in node_of(tmp_path).warnings[0]
+    with chunkfs.open(tmp_path) as tree:
+        assert (read_tree(tree, "0") == FINE).all()

@@ -167,3 +167,18 @@ def test_junk_in_metadata_raises_nothing_but_source_errors(parse, data):
         parse(document)
     except SourceError:
         return
+
+
+@pytest.mark.parametrize(
+    ("step", "words"),
+    [
+        ({"id": "fixedscaleoffset", "scale": 10**400, "offset": 0}, '"scale" should be a number'),
+        ({"id": "fixedscaleoffset", "scale": 1, "offset": float("nan")}, '"offset" should be a number'),
+        ({"id": "fixedscaleoffset", "scale": 1, "offset": 0, "astype": "<M8[s]"}, "cannot make uint16 of datetime64"),
+        ({"id": "delta", "dtype": "<M8[s]"}, "cannot make datetime64"),
+        ({"id": "astype", "encode_dtype": "<c8"}, "cannot make uint16 of complex64"),
+    ],
+)
+def test_a_filter_whose_arithmetic_cannot_be_done_is_refused_on_opening(tmp_path, step, words):
+    write_changed(tmp_path, 2, {"filters": [step]})
+    assert words in refusal(tmp_path)

@@ -76,7 +76,7 @@ class Frame:
             if file is None:
                 self._check_unchanged()
                 raise SourceError(f"is missing, but should hold chunk {number} (incomplete copy?)", place)
-            return Location(file, 0, min(file.size, self._longest_chunk), detail)
+            return Location(file, detail=detail)
         stop = min(abs(following), entry + self._longest_chunk, header.stored)
         return Location(self.file, header.length + entry, header.length + stop, detail)
 

@@ -5,10 +5,10 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from chunkfs.errors import SourceError, UnlistableError
+from chunkfs.errors import SourceError
 from chunkfs.formats.blosc2.contents import RefusedError, read_contents
 from chunkfs.formats.blosc2.members import EMBED_NAME, Embedded, Members
-from chunkfs.formats.folder import natural_order
+from chunkfs.formats.folder import has_children, natural_order
 from chunkfs.formats.nodes import Group, Node, Opener, Pyramid, Unopened
 from chunkfs.storage import Child, File, Place
 
@@ -133,10 +133,7 @@ def _is_folder(place: Place) -> bool:
     stat = place.stat()
     if stat is not None or not place.store.is_remote:
         return stat is not None and stat.is_folder
-    try:
-        return any(place.list())
-    except UnlistableError:
-        return True  # nothing says otherwise, and whoever knows a key below it can then read that
+    return has_children(place) is not False  # with no listing, whoever knows a key below it can still read that
 
 
 def _identity(folder: Place | None) -> Hashable:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from chunkfs.errors import AccessDeniedError, UnlistableError, blame
-from chunkfs.formats.metadata import read_json
+from chunkfs.formats.metadata import read_attributes
 from chunkfs.formats.n5.dataset import ATTRIBUTES, open_dataset
 from chunkfs.formats.n5.group import N5Group
 from chunkfs.formats.n5.payload import COMPRESSION_MEMBERS
@@ -21,7 +21,7 @@ def recognise(place: Place, opener: Opener) -> Node | None:
     file = (place / ATTRIBUTES).file()
     if file is None:
         return None
-    attributes, mtime = read_json(file), file.stat.mtime
+    attributes, mtime = read_attributes(file), file.stat.mtime
     if not _is_dataset(place, attributes):
         return N5Group(place, opener, attributes, mtime)
     with blame(file):

@@ -39,7 +39,7 @@ def open_dataset(folder: Place, attributes: Mapping[str, Any], mtime: float) -> 
     shape = required(attributes, "dimensions", list_of(integer))
     chunk_shape = optional(attributes, "blockSize", list_of(integer, len(shape))) or _single_block(folder, shape)
     if math.prod(chunk_shape) * dtype.itemsize > MAX_CHUNK_BYTES:
-        chunk_shape = tuple([min(step, max(1, size)) for step, size in zip(chunk_shape, shape, strict=True)])
+        chunk_shape = _cropped(folder, chunk_shape, shape)
     compression = parse_compression(attributes)
     volume = N5Volume(shape=shape, chunk_shape=chunk_shape, dtype=dtype, folder=folder, compression=compression)
     if _is_varlength(volume):
@@ -62,6 +62,13 @@ def _single_block(folder: Place, shape: Vector) -> Vector:
     if len(block_shape) != len(shape) or not all(map(operator.ge, block_shape, shape)):
         raise SourceError('"blockSize" is missing')
     return block_shape
+
+
+def _cropped(folder: Place, chunk_shape: Vector, shape: Vector) -> Vector:
+    """A huge blockSize may only mean "do not split this axis". It is believed unless block 0 says otherwise."""
+    cropped = tuple([min(step, max(1, size)) for step, size in zip(chunk_shape, shape, strict=True)])
+    first = _first_block(folder, len(shape))
+    return chunk_shape if first and any(map(operator.lt, _header(first).shape, cropped)) else cropped
 
 
 def _is_varlength(volume: N5Volume) -> bool:

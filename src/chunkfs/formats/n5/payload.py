@@ -60,6 +60,5 @@ def _lz4(payload: memoryview, size: int) -> Bytes:
         return decompress("lz4-frame", payload, size)
     if int.from_bytes(payload[:4], "little") == size:  # zarr 2, unless a bare block happens to start that way
         with suppress(SourceError):
-            if len(values := decompress("lz4-block", payload[4:], size)) == size:
-                return values
+            return decompress("lz4-sized", payload, size)
     return decompress("lz4-block", payload, size)  # z5

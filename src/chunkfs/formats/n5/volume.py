@@ -37,7 +37,14 @@ class N5Volume(Volume):
             return block
         # End blocks come cropped or padded, and one written before the dataset grew is smaller than its cell.
         missing = [max(0, wanted - size) for wanted, size in zip(self.box(cell).shape, header.shape, strict=True)]
-        return np.pad(block, [(0, size) for size in missing]) if any(missing) else block
+        if not any(missing):
+            return block
+        if any(size and self._has_block_beyond(cell, axis) for axis, size in enumerate(missing)):
+            raise SourceError(
+                f"has the shape {list(header.shape)} and there are blocks beyond the grid, "
+                f"so blockSize {list(self.chunk_shape)} is not what the dataset was written with"
+            )
+        return np.pad(block, [(0, size) for size in missing])
 
     def scan(self, cells: Box) -> Iterator[list[Cell] | SourceError]:
         if cells.size:
@@ -48,6 +55,9 @@ class N5Volume(Volume):
 
     def _place(self, indices: Cell) -> Place:
         return self.folder / "/".join(map(str, indices)) if indices else self.folder
+
+    def _has_block_beyond(self, cell: Cell, axis: int) -> bool:
+        return self._place((*cell[:axis], self.grid.stop[axis], *cell[axis + 1 :])).is_file()
 
     def _check(self, header: BlockHeader) -> None:
         if header.mode == OBJECT or (header.mode == VARLENGTH and header.count != math.prod(header.shape)):

@@ -1,7 +1,6 @@
 """The `info` file of a volume, parsed."""
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,16 +17,7 @@ _DATA_TYPES = (*INTEGERS, "float16", *FLOATS)
 _MAX_SCALES = 256
 _MAX_CHUNK_SIZES = 16
 
-
-def _unquoted(value: Any) -> Any:
-    """Hand-written files sometimes quote their numbers."""
-    if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,20}(\.[0-9]+)?", value):
-        return float(value) if "." in value else int(value)
-    return value
-
-
-_triple = list_of(lambda value: integer(_unquoted(value)), 3)
-_lengths = list_of(lambda value: positive_number(_unquoted(value)), 3)
+_triple = list_of(integer, 3)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,15 +71,14 @@ def kind_of(document: Mapping[str, Any]) -> str:
 
 
 def sharding_of(document: Mapping[str, Any]) -> Sharding | None:
-    members = optional(document, "sharding", mapping)
-    return None if members is None else parse_sharding(members)
+    return optional(document, "sharding", lambda value: parse_sharding(mapping(value)))
 
 
 def parse_volume(document: Mapping[str, Any]) -> VolumeInfo:
     data_type = required(document, "data_type", keyword)
     if data_type not in _DATA_TYPES:
         raise SourceError(f'"data_type" should be one of {", ".join(_DATA_TYPES)}, not {data_type!r}')
-    channels = required(document, "num_channels", lambda value: integer(_unquoted(value)))
+    channels = required(document, "num_channels", integer)
     if channels < 1:
         raise SourceError(f'"num_channels" should be at least 1, not {channels}')
     entries = required(document, "scales", list_of(mapping))
@@ -116,7 +105,7 @@ def _parse_scale(members: Mapping[str, Any]) -> Scale:
         key=required(members, "key", text),
         size=required(members, "size", _triple),
         offset=optional(members, "voxel_offset", _triple) or (0, 0, 0),
-        resolution=required(members, "resolution", _lengths),
+        resolution=required(members, "resolution", list_of(positive_number, 3)),
         chunk_sizes=required(members, "chunk_sizes", list_of(_triple))[:_MAX_CHUNK_SIZES],
         members=members,
     )

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from chunkfs.codecs.compression import decompress
 from chunkfs.errors import AccessDeniedError, SourceError, UnlistableError, blame
-from chunkfs.formats.folder import natural_order
+from chunkfs.formats.folder import has_children, natural_order
 from chunkfs.formats.nodes import Blob, Group, Node
 from chunkfs.formats.precomputed.files import SUFFIXES, compression_of, split_suffix
 from chunkfs.formats.precomputed.meshes import fragment_bytes
@@ -62,10 +62,8 @@ class LooseFiles(Group):
     def _is_remote_folder(place: Place) -> bool:
         if not place.store.is_remote:
             return False
-        try:
-            return next(place.list(), None) is not None
-        except UnlistableError:
-            return (place / "info").is_file()
+        found = has_children(place)
+        return (place / "info").is_file() if found is None else found
 
 
 class ShardedFiles(LooseFiles):

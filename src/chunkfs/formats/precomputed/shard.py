@@ -80,6 +80,8 @@ class Shard(NamedTuple):
         if stop - start > MAX_INDEX_BYTES:
             raise SourceError(f"{what} claims {stop - start:,} bytes, but the limit is {MAX_INDEX_BYTES:,}", self.data)
         stored = self.data.read(self.base + start, self.base + stop, what)
+        if self.grid is not None and not stored.strip(b"\0"):  # it would pass for a list of key 0 alone
+            raise SourceError(f"{what} is all zeros (incomplete copy?)", self.data)
         try:
             is_raw = self.sharding.index_encoding == "raw"
             minishard = parse_minishard(stored if is_raw else decompress("gzip", stored, self._index_limit()))

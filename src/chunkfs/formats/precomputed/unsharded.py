@@ -7,7 +7,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from chunkfs.codecs import Bytes
-from chunkfs.errors import AccessDeniedError, SourceError, UnlistableError, blame
+from chunkfs.errors import AccessDeniedError, SourceError, blame
+from chunkfs.formats.folder import has_children
 from chunkfs.formats.precomputed.encodings import Encoding
 from chunkfs.formats.precomputed.files import SUFFIXES, compression_of
 from chunkfs.formats.precomputed.names import LAYOUTS, Layout, Naming
@@ -130,6 +131,6 @@ class UnshardedVolume(Volume):
 
 def _may_hold_files(folder: Place) -> bool:
     try:
-        return next(folder.list(), None) is not None
-    except (UnlistableError, AccessDeniedError):
+        return has_children(folder) is not False
+    except AccessDeniedError:
         return True

@@ -7,7 +7,7 @@ from typing import Any
 from chunkfs.errors import SourceError
 from chunkfs.formats.metadata import integer, keyword, list_of, mapping, optional, positive_number, required, text
 from chunkfs.formats.wkw.mag import Mag, finest_first
-from chunkfs.grid import Box, parse_index
+from chunkfs.grid import Box
 
 _MAG_LISTS = ("mags", "wkwResolutions", "resolutions")
 _KEPT_MEMBERS = ("coordinateTransformations", "defaultViewConfiguration", "mappings")
@@ -56,7 +56,6 @@ def parse_voxel_size(properties: Mapping[str, Any]) -> VoxelSize | None:
 
 
 def parse_layer(entry: Mapping[str, Any]) -> Layer:
-    box = optional(entry, "boundingBox", mapping)
     listed = next((name for name in _MAG_LISTS if entry.get(name)), None)
     mags = {found.mag: found for found in required(entry, listed, list_of(_mag_entry))} if listed else {}
     additional = {
@@ -67,7 +66,7 @@ def parse_layer(entry: Mapping[str, Any]) -> Layer:
         name=required(entry, "name", text),
         data_format=optional(entry, "dataFormat", keyword) or "wkw",
         is_segmentation=optional(entry, "category", keyword) == "segmentation",
-        box_xyz=None if box is None else _box(box),
+        box_xyz=optional(entry, "boundingBox", _box),
         mags=tuple([mags[mag] for mag in finest_first(mags)]),
         channels=3 if is_rgb else optional(entry, "numChannels", integer),
         additional_axes={name: required(axis, "index", integer) for name, axis in additional.items()},
@@ -77,11 +76,14 @@ def parse_layer(entry: Mapping[str, Any]) -> Layer:
     )
 
 
-def _box(box: Mapping[str, Any]) -> Box:
+def _box(value: Any) -> Box:
+    box = mapping(value)
     corner = required(box, "topLeft", list_of(integer, 3))
     shape = tuple([required(box, name, integer) for name in ("width", "height", "depth")])
     if min(shape) < 0:
         raise SourceError(f"the bounding box has the negative size {list(shape)}")
+    if max(map(abs, corner + shape)) >= 1 << 62:
+        raise SourceError("the bounding box is out of range")
     return Box.of(shape).shift(corner)
 
 
@@ -111,7 +113,7 @@ def _segment_id(value: Any) -> int | None:
     if isinstance(value, dict):  # ids too large for JavaScript are wrapped, as text
         value = value.get("value")
     try:
-        number = parse_index(value) if isinstance(value, str) else integer(value)
+        number = integer(value)
     except SourceError:
         return None
-    return number if number is not None and 0 < number < 1 << 64 else None
+    return number if 0 < number < 1 << 64 else None

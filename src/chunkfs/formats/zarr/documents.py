@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from chunkfs.errors import blame
-from chunkfs.formats.metadata import mapping, optional, read_json
+from chunkfs.formats.metadata import mapping, optional, read_attributes, read_json
 from chunkfs.formats.nodes import Level
 from chunkfs.formats.zarr.metadata import check_group_v3, check_version, parse_v2, parse_v3
 from chunkfs.formats.zarr.volumes import open_volume
 from chunkfs.storage import File, Place
 
 METADATA_FILES = frozenset({"zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"})
-_SHORT = 8
 
 
 @dataclass(frozen=True)
@@ -76,19 +75,13 @@ def _read_v2(place: Place) -> Document | None:
     file = array or group
     if file is None:
         # Some writers of OME-Zarr forget .zgroup.
-        if attributes is not None and "multiscales" in (content := _attributes_v2(attributes)):
+        if attributes is not None and "multiscales" in (content := read_attributes(attributes)):
             return Document(place, 2, False, attributes, {}, content)
         return None
     content = read_json(file)
     with blame(file):
         check_version(content, 2)
-    return Document(place, 2, array is not None, file, content, _attributes_v2(attributes) if attributes else {})
-
-
-def _attributes_v2(file: File) -> dict[str, Any]:
-    if file.size <= _SHORT and file.read_all(_SHORT).strip() in (b"null", b"[]"):  # how some languages write {}
-        return {}
-    return read_json(file)
+    return Document(place, 2, array is not None, file, content, read_attributes(attributes) if attributes else {})
 
 
 def _axes(array: Document, rank: int) -> tuple[str, ...] | None:

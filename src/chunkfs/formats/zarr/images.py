@@ -76,6 +76,9 @@ def _calibrate(
         if any(len(vector) != len(axes) for vector in (level.volume.shape, *placement) if vector is not None):
             raise SourceError(f'the level "{level.name}" does not have the {len(axes)} axes of the image')
 
+    dtypes = {level.volume.dtype for level in levels}
+    if len(dtypes) > 1 and any(dtype.kind not in "buif" for dtype in dtypes):  # they would split into other parts
+        raise SourceError("its levels differ in their type")
     for axis, name in enumerate(names):
         # Channels are split and a single time point is dropped, which must work out alike on every level.
         lengths = {level.volume.shape[axis] for level in levels}

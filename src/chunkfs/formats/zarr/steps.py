@@ -11,14 +11,14 @@ import numpy as np
 from chunkfs.codecs import Bytes
 from chunkfs.codecs.compression import decompress
 from chunkfs.errors import SourceError
-from chunkfs.formats.metadata import integer, optional, required, text
+from chunkfs.formats.metadata import integer, number, optional, required, text
 from chunkfs.formats.zarr.datatypes import dtype_v2
 
 _COMPRESSORS = {
     "blosc": "blosc",
     "bz2": "bzip2",
     "gzip": "gzip",
-    "lz4": "lz4-block",
+    "lz4": "lz4-sized",
     "lzma": "xz",
     "zlib": "zlib",
     "zstd": "zstd",
@@ -53,12 +53,7 @@ class Compressor(Step):
         return self.size + self.size // 4 + (64 << 10)  # noise grows a little, and headers may hold comments
 
     def decode(self, data: Bytes) -> Bytes:
-        if self.name != "lz4":
-            return decompress(_COMPRESSORS[self.name], data, self.size)
-        result = decompress("lz4-block", data[4:], self.size)
-        if (claimed := int.from_bytes(data[:4], "little")) != len(result):
-            raise SourceError(f"damaged lz4 data (it claims {claimed:,} bytes but holds {len(result):,})")
-        return result
+        return decompress(_COMPRESSORS[self.name], data, self.size)
 
 
 @dataclass(frozen=True)
@@ -121,6 +116,12 @@ class Conversion(Step):
     scale: float = 1
     offset: float = 0
 
+    def __post_init__(self) -> None:
+        kinds = self.stored.kind + self.dtype.kind
+        is_sum_of_times = set(kinds) & set("mM") and self.name != "astype" and (self.name, kinds) != ("delta", "mm")
+        if is_sum_of_times or (self.stored.kind == "c" and self.dtype.kind != "c"):
+            raise SourceError(f'the filter "{self.name}" cannot make {self.dtype} of {self.stored}')
+
     @property
     def encoded_size(self) -> int:
         return self.size // self.dtype.itemsize * self.stored.itemsize
@@ -162,9 +163,9 @@ def parse_step(name: str, configuration: Mapping[str, Any], size: int, dtype: np
             stored = optional(configuration, "astype", _number_type) or dtype
             if codec != "fixedscaleoffset":
                 return Conversion(codec, size, dtype, stored)
-            scale, offset = configuration.get("scale"), configuration.get("offset")
-            if not isinstance(scale, int | float) or not isinstance(offset, int | float) or not scale:
-                raise SourceError(f'the codec "{name}" needs a "scale" other than 0 and an "offset"')
+            scale, offset = required(configuration, "scale", number), required(configuration, "offset", number)
+            if not scale:
+                raise SourceError(f'the codec "{name}" needs a "scale" other than 0')
             return Conversion(codec, size, dtype, stored, scale, offset)
     raise SourceError(f'the codec "{name:.60}" is not supported')
 
