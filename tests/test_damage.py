@@ -142,7 +142,7 @@ def a_chunk_file_of_a_terabyte(path):
 
 
 def a_declared_chunk_of_a_petabyte(path):
-    set_attributes(write_n5(path, ARRAY), {"blockSize": [100_000] * 3})
+    set_attributes(write_n5(path, ARRAY), {"dimensions": [100_000] * 3, "blockSize": [100_000] * 3})
     return "0/0/0", "limit"
 
 

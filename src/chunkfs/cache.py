@@ -29,7 +29,8 @@ class _Flight:
 class Cache:
     """Thread-safe LRU cache in which concurrent misses of one key share one load. Failures are not kept.
 
-    A value weighs its `nbytes` attribute, or its length if it is bytes; anything else counts as small.
+    A value weighs its `nbytes` attribute, or its length if it is bytes; anything else counts as small. Of the values
+    that outweigh the whole capacity, the latest is kept on the side: it is probably being read piece by piece.
     """
 
     def __init__(self, capacity: int, ttl: float = math.inf) -> None:
@@ -40,6 +41,7 @@ class Cache:
         self._skipped = 0
         self._lock = threading.Lock()
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._oversized: dict[Hashable, tuple[Any, int]] = {}
         self._flights: dict[Hashable, _Flight] = {}
 
     def epoch(self) -> float:
@@ -62,6 +64,8 @@ class Cache:
                 if entry is not None:
                     self._entries.move_to_end(key)
                     return entry[0]  # type: ignore[no-any-return]
+                if (entry := self._oversized.get(key)) is not None:
+                    return entry[0]  # type: ignore[no-any-return]
                 flight = self._flights.get(key)
                 if flight is None:
                     flight = self._flights[key] = _Flight()
@@ -83,7 +87,7 @@ class Cache:
     def reserve(self, key: Hashable) -> bool:
         """Undertake to load `key`, unless it is here or on its way. Follow with `fulfil` or `release`."""
         with self._lock:
-            if key in self._entries or key in self._flights:
+            if key in self._entries or key in self._oversized or key in self._flights:
                 return False
             self._flights[key] = _Flight()
             return True
@@ -105,6 +109,7 @@ class Cache:
     def put(self, key: Hashable, value: object) -> None:
         weight = _ENTRY_OVERHEAD + (len(value) if isinstance(value, bytes | bytearray) else getattr(value, "nbytes", 0))
         if weight > self.capacity:
+            self._oversized = {key: (value, weight)}
             return
         with self._lock:
             self.used += weight - self._entries.pop(key, (None, 0))[1]
@@ -115,8 +120,10 @@ class Cache:
     def discard(self, key: Hashable) -> None:
         with self._lock:
             self.used -= self._entries.pop(key, (None, 0))[1]
+            self._oversized.pop(key, None)
 
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()
+            self._oversized = {}
             self.used = 0

@@ -38,6 +38,7 @@ class ViewOptions:
         _parse(self, "crop", lambda value: _each(value, _range), "x0:x1,y0:y1,z0:z1, in whole numbers")
         _parse(self, "resolution", lambda value: _each(value, _length), "X,Y,Z, in numbers above 0")
         _parse(self, "max_id", _label, "a whole number from 0 to 2^64 - 1")
+        _parse(self, "unit", _text, "a length such as nm")
         _parse(self, "dtype", _dtype_name, "a NumPy type such as float32")
         for name, choices in (("origin", ORIGINS), ("channels", CHANNELS), ("dialect", DIALECTS)):
             if getattr(self, name) not in choices:
@@ -69,6 +70,9 @@ class AccessOptions:
         _parse(self, "cache_size", _byte_count, "a size such as 64M or 2G")
         _parse(self, "ttl", _seconds, "a number of seconds, 0 or more")
         _parse(self, "threads", _positive, "a whole number above 0")
+        _parse(self, "endpoint", _text, "a URL")
+        for name in ("prefetch", "allow_outside", "signed", "forbidden_is_absent"):
+            _parse(self, name, _switch, "true or false")
         _parse(self, "timeout", _length, "a number of seconds above 0")
 
 
@@ -94,10 +98,11 @@ class TreeSpec:
 
 def normalise_source(source: str | bytes | os.PathLike[str]) -> str:
     """A URL or an absolute path, without Neuroglancer's format prefix: formats are recognised by content."""
-    text = re.sub(r"^(precomputed|n5|zarr[23]?)://", "", os.fsdecode(source)).removeprefix("file://")
+    text = re.sub(r"^(precomputed|n5|zarr[23]?)://", "", os.fsdecode(source))
+    text = re.sub(r"^file://(localhost(?=/))?", "", text)
     if not text:
         raise OptionError("SOURCE is empty")
-    return text if is_url(text) else os.path.join(os.getcwd(), text) if text[0] != "/" else text
+    return text if is_url(text) or os.path.isabs(text) else os.path.join(os.getcwd(), text)
 
 
 def is_url(source: str) -> bool:
@@ -162,8 +167,18 @@ def _byte_count(value: Any) -> int:
 
 
 def _dtype_name(value: Any) -> str:
+    """The view checks a name: importing NumPy here would slow the command, and start threads that take its signals."""
+    if isinstance(value, str):
+        return value
     import numpy as np
 
-    dtype = np.dtype(value)
-    _require(dtype, not dtype.hasobject and dtype.itemsize > 0 and dtype.subdtype is None)
-    return value if isinstance(value, str) else _require(dtype.str, dtype.names is None)
+    return _require(str(np.dtype(value).str), np.dtype(value).names is None)
+
+
+def _switch(value: Any) -> bool:
+    words = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+    return words[_require(str(value).lower(), str(value).lower() in words)]
+
+
+def _text(value: Any) -> str:
+    return str(_require(value, isinstance(value, str)))

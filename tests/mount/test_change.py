@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from support.mounts import errno_of_reading, eventually
+from support.mounts import eventually
 from support.n5 import set_attributes, write_n5
 from support.precomputed import sharding_spec, write_precomputed
 from support.samples import FORMATS, files_of, is_metadata
@@ -57,7 +57,7 @@ def test_an_old_index_is_never_applied_to_new_bytes(tmp_path, mount, name):
 @pytest.fixture
 def large(tmp_path):
     """One chunk that takes the kernel many requests, and the file's content for another version of it."""
-    old, new = noise((256, 256, 512)), noise((256, 256, 512), seed=1)
+    old, new = noise((256, 256, 64)), noise((256, 256, 64), seed=1)
     update = write_n5(tmp_path / "new", new, chunk=old.shape, compression="raw") / "0/0/0"
     source = write_n5(tmp_path / "old", old, chunk=old.shape, compression="raw")
     return source, (source / "0/0/0").read_bytes(), update.read_bytes()
@@ -66,7 +66,8 @@ def large(tmp_path):
 @both_libfuses
 def test_pages_of_a_half_read_version_are_not_joined_to_the_next(large, mount, libfuse):
     source, _, new = large
-    chunk = mount(source, "--libfuse", libfuse, "--cache-size", "1M") / "0/0/0"
+    (source / "attributes.json").unlink()  # so that the file passes through, and no decoded copy hides the change
+    chunk = mount(source, "--libfuse", libfuse) / "0/0/0"
     with chunk.open("rb") as file:
         file.read(100)
     rewrite_keeping_the_time(source / "0/0/0", new)
@@ -135,21 +136,51 @@ def test_new_metadata_over_the_same_files_is_not_served_from_old_caches(tmp_path
     assert (root / "0/0/0").read_bytes()[16:] == voxels(array[:4])
 
 
-@pytest.mark.parametrize("mishap", ["info is spoilt", "info is deleted", "the disk goes away"])
-def test_losing_a_container_midway_does_not_turn_its_chunks_into_zeros(tmp_path, mount, mishap):
-    source = write_precomputed(tmp_path / "data", noise((32, 16, 16)))
-    root = mount(source, "--ttl", 0)
-    info = (source / "info").read_bytes()
-    if mishap == "info is spoilt":
-        (source / "info").write_bytes(info[:20])
-    elif mishap == "info is deleted":
-        (source / "info").unlink()
-    else:
-        shutil.move(source, tmp_path / "away")
-    assert (root / "s0/1/0/0").is_file()
-    assert errno_of_reading(root / "s0/1/0/0") in (errno.EIO, errno.ESTALE)
+def test_a_file_that_shrinks_while_open_is_not_cut_to_its_new_size(tmp_path, mount):
+    (tmp_path / "notes.txt").write_bytes(b"old " * 2000)
+    notes = mount(tmp_path, "--ttl", 0) / "notes.txt"
+    with notes.open("rb") as file:
+        file.read(1)
+        file.raw.seek(0)
+        replace(tmp_path / "notes.txt", b"new")
+        assert notes.read_bytes() == b"new"
+        assert attempt(file.raw.read) == errno.ESTALE
 
-    if not source.exists():
-        shutil.move(tmp_path / "away", source)
-    (source / "info").write_bytes(info)
-    assert len((root / "s0/1/0/0").read_bytes()) == 16 + 16**3
+
+def leave_an_empty_folder(path):
+    path.rename(path.with_name("away"))
+    path.mkdir()
+
+
+MISHAPS = {
+    "info is spoilt": ("shards/s0", lambda source: (source / "shards/info").write_text("{")),
+    "info is deleted": ("shards/s0", lambda source: (source / "shards/info").unlink()),
+    "the container is deleted": ("shards/s0", lambda source: shutil.rmtree(source / "shards")),
+    "a frame is emptied": ("frame.b2nd/s0", lambda source: (source / "frame.b2nd").write_bytes(b"")),
+    "a group is spoilt": ("n5/em", lambda source: (source / "n5/attributes.json").write_text("")),
+    "a dataset loses its attributes": ("n5/em", lambda source: (source / "n5/em/attributes.json").unlink()),
+    "the source is moved": ("n5/em", lambda source: source.rename(source.with_name("away"))),
+    "the disk is unmounted": ("n5/em", leave_an_empty_folder),
+}
+
+
+@pytest.mark.parametrize("ttl", [0, 600])
+@pytest.mark.parametrize("mishap", MISHAPS)
+def test_losing_a_container_midway_does_not_turn_its_chunks_into_zeros(tmp_path, mount, mishap, ttl):
+    array, source = noise((16, 16, 16), "uint32"), tmp_path / "source"
+    write_precomputed(source / "shards", array, chunk=(8, 8, 8))
+    FORMATS["blosc2"].write(source / "frame.b2nd", array)
+    set_attributes(FORMATS["n5"].write(source / "n5", array), {"n5": "2.0.0"})
+    shutil.copytree(source, tmp_path / "backup")
+    dataset, strike = MISHAPS[mishap]
+    dataset = mount(source, "--ttl", ttl) / dataset
+    assert (dataset / "0/0/0").read_bytes()[16:] == voxels(array[:8, :8, :8])
+
+    strike(source)
+    assert (dataset / "1/1/1").is_file()
+    outcome = attempt(lambda: (dataset / "1/1/1").read_bytes()[16:])
+    assert outcome in (errno.EIO, errno.ESTALE, *[voxels(array[8:, 8:, 8:])] * (ttl > 0))
+
+    if not ttl:
+        shutil.copytree(tmp_path / "backup", source, dirs_exist_ok=True)
+        assert (dataset / "1/1/1").read_bytes()[16:] == voxels(array[8:, 8:, 8:])

@@ -44,7 +44,7 @@ def shell(script, *arguments, unshare=False):
 @both_libfuses
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_unmounts_and_exits_0_even_while_busy(source, place, libfuse, number):
-    with subprocess.Popen([CHUNKFS, "mount", "-f", source, place, "--libfuse", libfuse]) as process:
+    with subprocess.Popen([CHUNKFS, "mount", "-f", source, place, "--dtype", "u1", "--libfuse", libfuse]) as process:
         try:
             eventually(lambda: is_mounted(place))
             held = os.open(place / "0", os.O_RDONLY)
@@ -166,14 +166,14 @@ def test_status_reports_the_daemon(source, place):
     assert status["log_file"] in chunkfs_command("status", place).stdout
 
 
-@pytest.mark.parametrize(("option", "reason"), [("bogus", "unknown option"), ("kernel_cache", "wrong voxels")])
+@pytest.mark.parametrize(("option", "reason"), [("foreground", "unknown option"), ("kernel_cache", "wrong voxels")])
 def test_bad_fuse_options_are_refused(source, place, option, reason):
     done = chunkfs_command("mount", source, place, "-o", option, check=False)
     assert (done.returncode, reason in done.stderr, place.exists()) == (2, True, False)
 
 
 def test_an_option_list_is_sorted_into_ours_and_those_for_fuse():
-    given = ["rw,nofail,block-size=64,64,32,x-systemd.automount,allow_other", "crop=-5:5,:9,-1:,signed,dev"]
+    given = ["rw,relatime,nofail,block-size=64,64,32,x-systemd.automount,allow_other", "crop=-5:5,:9,-1:,signed,dev"]
     assert split_options(given) == ({"block_size": "64,64,32", "crop": "-5:5,:9,-1:", "signed": True}, ["allow_other"])
 
 
@@ -256,7 +256,9 @@ def test_the_mount_of_run_outlasts_the_command_and_is_then_cleaned_up(source, fa
             os.kill(int(pid), signal.SIGTERM)
         else:
             if fate == "signalled with its daemon":  # as Slurm does
-                os.kill(status_of(path)["pid"], signal.SIGTERM)
+                daemon = status_of(path)["pid"]
+                os.kill(daemon, signal.SIGUSR1)
+                os.kill(daemon, signal.SIGTERM)
             runner.terminate()
         assert runner.stdout.read() == "528\n"
         assert runner.wait(20) == (-9 if fate == "killed" else 5)

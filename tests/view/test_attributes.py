@@ -12,6 +12,7 @@ from support.precomputed import write_precomputed
 from support.readers import attributes_of, open_n5
 from support.voxels import labels, noise
 from support.webknossos import write_dataset, write_layer, write_wkw
+from support.zarrs import write_ome_group, write_ome_zarr
 
 STORAGE = {"dimensions", "blockSize", "dataType", "compression", "chunkfs"}
 
@@ -220,3 +221,25 @@ def test_tensorstore_reports_labels_and_units_through_a_mount(tmp_path, mount):
     assert s1.domain.labels == ("x", "y", "z")
     assert [(unit.multiplier, unit.base_unit) for unit in s1.dimension_units] == [(8, "nm"), (10, "nm"), (40, "nm")]
     assert open_n5(mount(tmp_path, "--channels", "axis") / "s1").domain.labels == ("x", "y", "z", "c")
+
+
+def test_an_n5_pyramid_follows_the_same_rules_as_one_of_ours(tmp_path):
+    write_n5(tmp_path / "data/s0", noise((8, 8, 4)), attributes={"resolution": [4, 4, 40], "offset": [400, 0, 0]})
+    group, s0 = attributes(tmp_path, "data", "data/s0", dialect="bigcat")
+    assert (group["offset"], s0["offset"]) == ([400, 0, 0], [0, 0, 0])
+    assert "transform" not in attributes(tmp_path, "data/s0", crop="1:,:,:")[0]
+
+
+def test_a_group_without_levels_of_its_own_keeps_its_attributes(tmp_path):
+    own = {"downsamplingFactors": [[1, 1, 1]], "dataType": "uint8", "offset": [1, 2, 3]}
+    write_n5(set_attributes(tmp_path / "setup0", own) / "timepoint0/s0", noise((8, 8, 4)))
+    assert attributes(tmp_path, "setup0", resolution="1,1,1") == [own]
+
+
+def test_options_take_the_same_region_from_an_image_and_its_coarser_labels(tmp_path):
+    write_ome_zarr(tmp_path, [noise((16, 16, 16))])
+    write_ome_group(tmp_path / "labels", {"labels": ["cells"]})
+    write_ome_zarr(tmp_path / "labels/cells", [labels((8, 8, 8))], scales=[(2, 2, 2)])
+    image, cells = attributes(tmp_path, "s0", "labels/cells/s0", crop="8:16,8:16,8:16", resolution=3)
+    assert (image["dimensions"], cells["dimensions"], cells["resolution"]) == ([8] * 3, [4] * 3, [6] * 3)
+    np.testing.assert_allclose(centre(cells, 0), centre(image, 0.5))

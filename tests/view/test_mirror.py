@@ -96,6 +96,8 @@ def test_a_shared_mount_does_not_follow_links_out_of_the_source(tmp_path, mount)
     (source / "0/0/0").symlink_to(tmp_path / "moved")
     with pytest.raises(PermissionError):
         (mount(source, "--allow-other") / "0/0/0").read_bytes()
+    with pytest.raises(PermissionError):
+        (mount(source, "-o", "allow_other,allow_outside=false") / "0/0/0").read_bytes()
     np.testing.assert_array_equal(read_n5(mount(source, "--allow-other", "--allow-outside")), ARRAY)
     with chunkfs.open(source) as tree:
         np.testing.assert_array_equal(read_tree(tree, ""), ARRAY)

@@ -72,6 +72,7 @@ def assert_tree(tree, path, expected, is_sparse=True):
 @given(st.data(), vectors(3, 1, 14), vectors(3, 3, 8), vectors(3, -3, 9), st.integers(1, 3), st.booleans())
 def test_precomputed_with_offsets_holes_and_channels(tmp_path_factory, data, shape, chunk, offset, channels, sharded):
     array = with_holes(data, shape, chunk, "uint16", (channels,))
+    offset = data.draw(st.sampled_from([offset, tuple(at % 3 * side for at, side in zip(offset, chunk, strict=True))]))
     sharding = sharding_spec() if sharded else None
     source = write_precomputed(tmp_path_factory.mktemp("v"), array, chunk=chunk, offset=offset, sharding=sharding)
     options, expected, start = draw_view(data, array, offset)
@@ -104,6 +105,31 @@ def test_a_bounding_box_off_the_block_grid(tmp_path_factory, data, shape, offset
     options, expected, _ = draw_view(data, array, offset)
     with chunkfs.open(source, **options) as tree:
         assert_tree(tree, "em/s0", expected)
+
+
+@pytest.mark.parametrize("crop", [None, "24:32,24:32,24:32"])
+def test_what_lies_before_an_origin_on_the_chunk_grid_is_absent(tmp_path, crop):
+    array = noise((16, 16, 16)) | 1
+    write_precomputed(tmp_path, array, chunk=(8, 8, 8), offset=(16, 16, 16), sharding=sharding_spec())
+    expected = np.pad(array[8:, 8:, 8:], (24, 0)) if crop else np.pad(array, (16, 0))
+    with chunkfs.open(tmp_path, origin="zero", crop=crop) as tree:
+        assert tree._tree.dataset("s0").dataset.geometry.is_direct
+        assert_tree(tree, "s0", expected)
+
+
+def test_a_source_chunk_larger_than_the_cache_is_still_decoded_once(tmp_path):
+    write_n5(tmp_path, noise((64, 64, 64)), chunk=64)
+    with chunkfs.open(tmp_path, block_size=16, cache_size="100K") as tree:
+        read_tree(tree, "")
+        assert tree._tree.decoder.decoded == 1
+
+
+def test_listing_a_vast_filled_array_does_not_walk_its_cells(tmp_path):
+    import zarr
+
+    zarr.create_array(tmp_path, shape=(2000, 2000, 200_001), chunks=(1, 1, 1), dtype="u1", fill_value=1)
+    with chunkfs.open(tmp_path) as tree:
+        assert (len(tree.listdir()), len(tree.listdir("5/5"))) == (200_002, 2000)
 
 
 def test_a_crop_is_rounded_outward_on_coarser_levels(tmp_path):
@@ -167,6 +193,9 @@ def test_a_petavoxel_volume_stays_sparse(tmp_path):
         (["--dtype", "float32"], "4-byte items"),
         (["--dtype", "int16"], "records uint16"),
         (["--dtype", "object"], "NumPy type"),
+        (["--dtype", "i4,,"], "NumPy type"),
+        (["-o", "block_size"], "needs a value"),
+        (["-o", "signed=perhaps"], "true or false"),
         (["--resolution", "4,nan,40"], "above 0"),
         (["--unit", "furlong"], "such as nm"),
         (["--max-id", "-1"], "whole number"),

@@ -4,11 +4,15 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from chunkfs.cli.flags import TREE_OPTION_NAMES
+from chunkfs.cli.flags import TREE_OPTION_NAMES, TREE_OPTIONS
+from chunkfs.errors import OptionError
 
 _OURS = frozenset({*TREE_OPTION_NAMES, "libfuse", "log_file"})
+_SWITCHES = frozenset(option.name for option in TREE_OPTIONS if option.is_flag)
 # For mount(8) itself, or overruled: a mount is always ro, nosuid and nodev.
-_IGNORED = re.compile(r"defaults|r[ow]|(no)?(auto|user|dev|suid|fail)|users|owner|group|_netdev|(x-|comment=|user=).*|")
+_IGNORED = re.compile(
+    r"defaults|r[ow]|(no)?(auto|user|dev|suid|fail)|\w*[ay]time|users|owner|group|_netdev|(x-|comment=|user=).*|"
+)
 
 
 def split_options(lists: Iterable[str]) -> tuple[dict[str, Any], list[str]]:
@@ -22,6 +26,8 @@ def split_options(lists: Iterable[str]) -> tuple[dict[str, Any], list[str]]:
         if name == "no_prefetch":
             ours["prefetch"] = False
         elif name in _OURS:
+            if not has_value and name not in _SWITCHES:
+                raise OptionError(f"-o {name} needs a value, as in {name}=...")
             ours[name] = value if has_value else True
         elif not _IGNORED.fullmatch(item):
             others.append(item)

@@ -12,6 +12,7 @@ import click
 
 from chunkfs.cli.flags import debug_flag, is_debugging, source_command
 from chunkfs.cli.fstab import split_options
+from chunkfs.cli.output import write_text
 from chunkfs.errors import OptionError, printable
 from chunkfs.options import TreeSpec
 
@@ -50,8 +51,8 @@ def mount(
 
     ours, fuse_options = split_options(lists)
     libfuse, log_file = (ours.pop(name, daemon[name]) for name in ("libfuse", "log_file"))
-    if libfuse not in (None, "2", "3") or log_file is True:
-        raise OptionError("-o libfuse must be 2 or 3, and -o log_file needs a path")
+    if libfuse not in (None, "2", "3"):
+        raise OptionError("-o libfuse must be 2 or 3")
     spec = TreeSpec.of(spec.source, **asdict(spec.view) | asdict(spec.access) | ours)
     mountpoint = real_mountpoint(mountpoint)
     if log_file is None and not foreground:
@@ -108,9 +109,9 @@ def status(mountpoint: str | None, as_json: bool) -> None:
     mounts = [control.find_mount(mountpoint)] if mountpoint else [mount for mount in table.mounts() if mount.is_ours]
     reports = [ask(mount) for mount in mounts]
     if as_json:
-        click.echo(json.dumps(reports, indent=2))
+        write_text(json.dumps(reports, indent=2) + "\n")
     else:
-        click.echo("\n\n".join(map(_describe, reports)) or "Nothing is mounted.")
+        write_text(("\n\n".join(map(_describe, reports)) or "Nothing is mounted.") + "\n")
 
 
 @source_command("run")
@@ -127,6 +128,8 @@ def run(spec: TreeSpec, command: tuple[str, ...], libfuse: str | None, log_file:
     """
     from chunkfs.mount.temporary import run_command, temporary_mount
 
+    if not command[0]:
+        raise OptionError("COMMAND is empty")
     with temporary_mount(spec, **_daemon_settings(libfuse, log_file)) as mounted:
         try:
             return run_command(command, mounted)

@@ -10,6 +10,7 @@ import click
 
 from chunkfs.cli.flags import source_command
 from chunkfs.options import TreeSpec
+from chunkfs.tuning import tune_process
 
 log = logging.getLogger("chunkfs")
 
@@ -30,6 +31,8 @@ def serve(spec: TreeSpec, host: str, port: int, origins: tuple[str, ...], hosts:
       chunkfs serve /data/wk-dataset --block-size 64
       chunkfs serve /data/em --port 0 --allow-origin https://viewer.example.org
     """
+    tune_process()
+
     from chunkfs.tools.serve.link import neuroglancer_link
     from chunkfs.tools.serve.server import Server
     from chunkfs.view.tree import Tree

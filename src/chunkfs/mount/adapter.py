@@ -17,7 +17,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from chunkfs.errors import AccessDeniedError, ChunkfsError, SourceChangedError, printable
-from chunkfs.mount.files import LookAgainError, OpenFiles
+from chunkfs.mount.files import LookAgainError, OpenFiles, Pages
 from chunkfs.mount.pruning import Pruner
 from chunkfs.mount.status import STATUS_FILE
 from chunkfs.view.entries import FileEntry
@@ -76,14 +76,14 @@ class Filesystem:
             flags.fh, flags.direct_io = _STATUS_HANDLE, 1
             return 0
         try:
-            flags.fh, keep_pages = self._files.open(os.fsdecode(path)[1:])
+            flags.fh, pages = self._files.open(os.fsdecode(path)[1:])
         except LookAgainError:
             return -errno.ESTALE  # the kernel does so by itself, once
         except Exception as error:
             return self._fail(error)
-        if keep_pages is None:
+        if pages is Pages.BYPASS:
             flags.direct_io = 1
-        elif keep_pages:
+        elif pages is Pages.KEEP:
             flags.keep_cache = 1
         return 0
 
@@ -184,7 +184,7 @@ def serve(
         options += [f"max_idle_threads={_MOST_REQUESTS}"]
         options += [f"max_threads={_MOST_REQUESTS}"] if binding.fuse_version_minor >= 12 else []
     label = printable(name)[:255].replace("\\", "\\\\").replace(",", "\\,")  # one option, whatever the source's name
-    given = dict.fromkeys(map(_raw, options), True)
+    given = {_raw(",".join(options)): True}  # as one keyword, so that none can be taken for the binding's own
     driver(wanted, _raw(mountpoint), encoding="latin-1", foreground=True, fsname=_raw(label), **given)
 
 

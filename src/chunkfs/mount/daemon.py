@@ -5,7 +5,6 @@ its instructions from standard input, and reports on standard output that it is 
 """
 
 import contextlib
-import ctypes
 import gc
 import json
 import logging.handlers
@@ -24,6 +23,7 @@ from chunkfs.mount.pruning import Pruner
 from chunkfs.mount.settings import MountSettings
 from chunkfs.mount.table import Mount, mount_at
 from chunkfs.options import TreeSpec
+from chunkfs.tuning import tune_process
 
 if TYPE_CHECKING:
     from chunkfs.view.tree import Tree
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("chunkfs")
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+# Schedulers send these to every process of a job, as a warning.
+_IGNORED_SIGNALS = {signal.SIGUSR1, signal.SIGUSR2, signal.SIGQUIT}
 
 
 class Daemon:
@@ -44,10 +46,10 @@ class Daemon:
     def run(self) -> NoReturn:
         """Raises ChunkfsError if it cannot mount."""
         # Before any thread starts, so that all inherit it. libfuse's own handlers would wait for stalled reads.
-        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS | _IGNORED_SIGNALS)
         threading.Thread(target=self._await_signal, daemon=True).start()
         library = libfuse.find(self._settings.libfuse)
-        _tune_process()
+        tune_process()
 
         from chunkfs.mount import adapter
         from chunkfs.storage.urls import redact
@@ -132,20 +134,6 @@ def _explain(complaints: str, mountpoint: str) -> ChunkfsError:
     return MountError(f"{mountpoint}: cannot mount ({cause})")
 
 
-def _tune_process() -> None:
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would start a thread per core, for algebra that we never do
-    # A thread that wakes would at once displace the one that holds the GIL, only to wait for it. This policy lets
-    # the running thread finish, at the same priority.
-    with contextlib.suppress(OSError):
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    # Reuse freed chunk buffers, since faulting in fresh pages costs more than most decodes. And share them among
-    # threads, or each of libfuse's would keep a heap of its own.
-    trim_threshold, mmap_threshold, arena_max = -1, -3, -8
-    with contextlib.suppress(AttributeError):  # only glibc has it
-        for parameter, value in ((trim_threshold, 64 << 20), (mmap_threshold, 32 << 20), (arena_max, 1)):
-            ctypes.CDLL(None).mallopt(parameter, value)
-
-
 def start_log(stream: logging.Handler, debug: bool) -> None:
     stream.setFormatter(logging.Formatter("%(asctime)s chunkfs %(levelname)s %(message)s"))
     log.addHandler(stream)
@@ -171,7 +159,7 @@ def _main() -> None:
             threading.Thread(target=daemon.stop).start()
 
     def stop_when_told() -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS | _IGNORED_SIGNALS)
         os.read(0, 1)  # a byte, or the end of the pipe once all who hold it have died
         daemon.stop()
 

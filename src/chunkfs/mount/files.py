@@ -7,7 +7,9 @@ they are of the version being opened.
 
 import itertools
 import threading
+import time
 from collections.abc import Hashable
+from enum import Enum, auto
 
 from chunkfs.codecs import Bytes
 from chunkfs.errors import SourceChangedError
@@ -16,8 +18,18 @@ from chunkfs.view.tree import Tree
 
 # Two generations of this many files are remembered, at under 1 KiB each. Forgetting one costs a second decode.
 _GENERATION = 24_000
-# A reader may leave thousands of files open and half read. Only the latest hold their chunk outside the cache.
-_MOST_HELD = 32
+# A file that is being read holds its chunk, even outside the cache. A reader may leave thousands open and half read,
+# so beyond this many bytes, those that have been idle let go.
+_HELD_BYTES = 32 << 20
+_IDLE_SECONDS = 0.25
+
+
+class Pages(Enum):
+    """What the kernel is to do with its cached pages when it opens a file."""
+
+    KEEP = auto()
+    DROP = auto()
+    BYPASS = auto()
 
 
 class LookAgainError(Exception):
@@ -27,7 +39,18 @@ class LookAgainError(Exception):
 class _Record:
     """What the kernel has been told about one path."""
 
-    __slots__ = ("content", "delivered", "entry", "handles", "has_pages", "is_cached", "path", "size", "stamp")
+    __slots__ = (
+        "content",
+        "delivered",
+        "entry",
+        "handles",
+        "has_pages",
+        "is_cached",
+        "is_resized",
+        "path",
+        "size",
+        "stamp",
+    )
 
     def __init__(self, path: str, is_cached: bool = True) -> None:
         self.path = path
@@ -35,6 +58,7 @@ class _Record:
         self.entry: FileEntry | None = None  # from the last stat
         self.stamp: Hashable = None  # of the version that the kernel may have pages of
         self.has_pages = False
+        self.is_resized = False  # since it was opened
         self.content: Content | None = None  # while it is open
         self.size = self.handles = self.delivered = 0
 
@@ -48,17 +72,20 @@ class OpenFiles:
         self._weight = 0
         self._handles: dict[int, _Record] = {}
         self._numbers = itertools.count(1)
-        self._held: dict[Content, None] = {}  # oldest first
+        self._held: dict[_Record, float] = {}  # when each was last read, oldest first
+        self._held_bytes = 0
 
     def stat(self, path: str) -> Entry | None:
         entry = self._tree.lookup(path)
         if isinstance(entry, FileEntry):
             with self._lock:
-                self._record(path, entry.nbytes).entry = entry
+                record = self._record(path, entry.nbytes)
+                record.entry = entry
+                # The kernel will apply the new size to those who have the old version open.
+                record.is_resized |= record.handles > 0 and entry.size != record.size
         return entry
 
-    def open(self, path: str) -> tuple[int, bool | None]:
-        """A handle, and whether the kernel may keep the pages that it has; None if it must not use its cache at all."""
+    def open(self, path: str) -> tuple[int, Pages]:
         record = self._young.get(path) or self._old.get(path)
         entry = record.entry if record else None
         if isinstance(entry, FailingFile):  # the trouble may have passed
@@ -69,26 +96,28 @@ class OpenFiles:
         content = entry.open()
         with self._lock:
             record = self._record(path, 0)
-            if record.stamp != content.stamp:
+            if record.stamp != content.stamp or record.is_resized:
                 if record.handles:  # someone is still reading another version through the kernel's cache
                     record = _Record(path, is_cached=False)
-                record.stamp, record.has_pages = content.stamp, False
+                record.stamp, record.has_pages, record.is_resized = content.stamp, False, False
             if not record.handles:
                 record.content, record.size, record.delivered = content, entry.size, 0
             record.handles += 1
             handle = next(self._numbers)
             self._handles[handle] = record
-            return handle, record.has_pages if record.is_cached else None
+            if not record.is_cached:
+                return handle, Pages.BYPASS
+            return handle, Pages.KEEP if record.has_pages else Pages.DROP
 
     def read(self, handle: int, start: int, size: int) -> list[Bytes]:
         record = self._handles[handle]
+        if record.is_resized:
+            raise SourceChangedError("changed while in use", record.path)
         stop = min(start + size, record.size)
         for attempts_left in (2, 1, 0):
             content = record.content
             if content is None or start >= stop:
                 break
-            if not record.delivered:
-                self._hold(content)
             try:
                 pieces = content.read(start, stop)
             except SourceChangedError:
@@ -101,6 +130,7 @@ class OpenFiles:
                     continue
                 record.has_pages = True
                 record.delivered += stop - start
+                self._hold(record)
                 return pieces
         if start < stop:
             raise SourceChangedError("keeps changing", record.path)
@@ -111,8 +141,7 @@ class OpenFiles:
             record = self._handles.pop(handle)
             record.handles -= 1
             if not record.handles and record.content is not None:
-                self._held.pop(record.content, None)
-                record.content.rest()
+                self._let_go(record)
                 if record.delivered >= record.size and record.is_cached:
                     record.content.forget()  # the kernel has it all, and the next chunk can reuse the warm memory
                 record.content = None
@@ -130,13 +159,18 @@ class OpenFiles:
         entry = self._tree.lookup(path)
         return entry if isinstance(entry, FileEntry) and entry.size == size else None
 
-    def _hold(self, content: Content) -> None:
-        with self._lock:
-            self._held[content] = None
-            if len(self._held) > _MOST_HELD:
-                oldest = next(iter(self._held))
-                del self._held[oldest]
-                oldest.rest()
+    def _hold(self, record: _Record) -> None:
+        if self._held.pop(record, None) is None:
+            self._held_bytes += record.size
+        now = self._held[record] = time.monotonic()
+        while self._held_bytes > _HELD_BYTES and self._held[oldest := next(iter(self._held))] < now - _IDLE_SECONDS:
+            self._let_go(oldest)
+
+    def _let_go(self, record: _Record) -> None:
+        if self._held.pop(record, None) is not None:
+            self._held_bytes -= record.size
+        if record.content is not None:
+            record.content.rest()
 
     def _record(self, path: str, nbytes: int) -> _Record:
         record = self._young.get(path)

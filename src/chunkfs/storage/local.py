@@ -32,14 +32,17 @@ class LocalStore(Store):
         self._root = root
         self._confined = confined
         self._mountpoint = mountpoint
+        self._mountpoint_name = (f"/{os.path.basename(mountpoint)}",) if mountpoint else ()
         self._open_url = open_url
+        self._root_identity = _identity(root)
 
     def describe(self, key: str) -> str:
         return key
 
     def stat(self, key: str) -> Stat | None:
         try:
-            found = os.lstat(self._resolve(key) if self._confined else key)
+            is_suspect = self._confined or key.endswith(self._mountpoint_name)
+            found = os.lstat(self._resolve(key) if is_suspect else key)
             if modes.S_ISLNK(found.st_mode):
                 found = os.lstat(self._resolve(key))
         except FileNotFoundError:
@@ -121,18 +124,38 @@ class LocalStore(Store):
 
     def _prove_absent(self, key: str) -> None:
         """ENOENT also comes from a broken link or a disk that went away, and those must not read as zeros."""
-        path = key
+        self._check_root()
+        path = os.path.dirname(key) if not os.path.islink(key) else key
         while not os.path.lexists(path):
-            if path == self._root:
-                raise SourceChangedError("the source is gone (moved, deleted or unmounted?)", path)
+            if self.cache.peek((Place(self, path), self.cache.epoch())) is not None:  # it may be a whole container
+                self.cache.expire()
+                raise SourceChangedError("was removed while in use", path)
             path = os.path.dirname(path)
         if not os.path.exists(path):
             raise SourceError(f"is a broken link to {os.readlink(path)}", path)
+
+    def _check_root(self) -> None:
+        identity = _identity(self._root)
+        if identity == self._root_identity:
+            return
+        # A disk that was unmounted leaves an empty folder.
+        if identity is None or (os.path.isdir(self._root) and not os.listdir(self._root)):
+            raise SourceChangedError("the source is gone (moved, deleted or unmounted?)", self._root)
+        self._root_identity = identity
+        self.cache.expire()
 
 
 def is_within(path: str, folder: str) -> bool:
     """Whether the real path `path` is `folder` or lies below it."""
     return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def _identity(path: str) -> tuple[int, int] | None:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino
 
 
 def _version(found: os.stat_result) -> tuple[int, ...]:

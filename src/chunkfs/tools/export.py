@@ -25,7 +25,7 @@ from chunkfs.tools.progress import Progress
 from chunkfs.tools.protection import output_path
 from chunkfs.tools.tasks import open_workers, pack, run
 from chunkfs.view.attributes import N5_VERSION
-from chunkfs.view.broken import BrokenFolder, LostFolder
+from chunkfs.view.broken import BrokenFolder
 from chunkfs.view.chunks import CellFolder, DatasetFolder
 from chunkfs.view.entries import ATTRIBUTES, FileEntry, FolderEntry
 from chunkfs.view.strict_json import to_json
@@ -116,7 +116,7 @@ def _survey(tree: Tree, top: str, compression: Compression) -> _Survey:
         raise OptionError(f"--path must name a group or a dataset, which {top} is not")
     survey = _Survey()
     for path, folder in tree.walk(top):
-        if isinstance(folder, BrokenFolder | LostFolder):
+        if isinstance(folder, BrokenFolder):
             raise folder.error
         if path.rpartition("/")[2] == WORK_FOLDER:
             raise SourceError("belongs to an unfinished export; finish that first", path)

@@ -6,7 +6,7 @@ from typing import Any
 from chunkfs.errors import OptionError, SourceError
 from chunkfs.grid import parse_index
 from chunkfs.storage.urls import redact
-from chunkfs.view.broken import BrokenFolder, LostFolder
+from chunkfs.view.broken import BrokenFolder
 from chunkfs.view.chunks import DatasetFolder
 from chunkfs.view.entries import FolderEntry
 from chunkfs.view.tree import Tree, tidy
@@ -18,7 +18,7 @@ def describe(tree: Tree) -> Facts:
     """Reads metadata only. A container is the outermost folder that has a format, or that cannot be opened."""
     containers: list[Facts] = []
     for path, folder in tree.walk():
-        is_broken = isinstance(folder, BrokenFolder | LostFolder)
+        is_broken = isinstance(folder, BrokenFolder)
         if not (containers and _is_within(path, containers[-1]["path"])):
             if folder.format is None and not is_broken:
                 continue
@@ -35,7 +35,7 @@ def _is_within(path: str, folder: str) -> bool:
 def _add(container: Facts, path: str, folder: FolderEntry) -> None:
     container["warnings"] += [{"path": path, "message": text} for text in folder.warnings]
     container["related"] += [{"path": path, "name": redact(name)} for name in folder.related]
-    if isinstance(folder, BrokenFolder | LostFolder):
+    if isinstance(folder, BrokenFolder):
         container["errors"].append({"path": path, "message": str(folder.error)})
     elif isinstance(folder, DatasetFolder):
         try:
@@ -97,7 +97,7 @@ def _dataset_above(tree: Tree, steps: list[str]) -> tuple[DatasetFolder, int]:
         folder = tree.folder("/".join(steps[:depth]))
         if isinstance(folder, DatasetFolder):
             return folder, depth
-        if isinstance(folder, BrokenFolder | LostFolder):
+        if isinstance(folder, BrokenFolder):
             raise folder.error
         if not folder.may_hold_datasets:
             break

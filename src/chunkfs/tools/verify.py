@@ -16,7 +16,7 @@ from chunkfs.tools.contents import join, pieces, plain_files, source_cells, voxe
 from chunkfs.tools.destination import WORK_FOLDER
 from chunkfs.tools.progress import Progress
 from chunkfs.tools.tasks import open_workers, pack, run
-from chunkfs.view.broken import BrokenFolder, LostFolder
+from chunkfs.view.broken import BrokenFolder
 from chunkfs.view.chunks import CellFolder, DatasetFolder
 from chunkfs.view.dataset import Dataset
 from chunkfs.view.decoder import Stored
@@ -100,7 +100,7 @@ def _plan(tree: Tree, top: str, task_bytes: int) -> Iterator[_Chunks | _Files | 
     seen: set[Hashable] = set()
     for path, folder in tree.walk(top):
         yield from (Finding(path, text, is_damage=False) for text in folder.warnings)
-        if isinstance(folder, BrokenFolder | LostFolder):
+        if isinstance(folder, BrokenFolder):
             yield Finding(path, str(folder.error))
         elif path.rpartition("/")[2] == WORK_FOLDER:
             yield Finding(path, "the export that holds this folder is unfinished; run it again")

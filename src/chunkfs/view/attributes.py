@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from chunkfs.errors import OptionError
@@ -13,11 +14,15 @@ Attributes = dict[str, Any]
 N5_VERSION = "2.0.0"  # Java N5 2.x refuses a later major version
 
 # What we replace when options change a source's own geometry.
-POSITION_KEYS = frozenset({"offset", "transform", "multiscales", "affineTransform", "xOrigin", "yOrigin", "zOrigin"})
-CALIBRATION_KEYS = POSITION_KEYS | {
-    *("axes", "units", "unit", "resolution", "pixelResolution", "downsamplingFactors", "scales"),
-    *("pixelWidth", "pixelHeight", "pixelDepth", "pixelUnit"),
+_CALIBRATION_KEYS = {
+    *("axes", "units", "unit", "resolution", "pixelResolution", "downsamplingFactors", "scales", "multiscales"),
+    *("offset", "transform", "affineTransform"),
+    *("pixelWidth", "pixelHeight", "pixelDepth", "pixelUnit", "xOrigin", "yOrigin", "zOrigin"),  # ImageJ's
 }
+
+
+def without_calibration(attributes: Attributes) -> Attributes:
+    return {key: value for key, value in attributes.items() if key not in _CALIBRATION_KEYS}
 
 
 def storage_attributes(layout: Layout) -> Attributes:
@@ -27,23 +32,6 @@ def storage_attributes(layout: Layout) -> Attributes:
         "dataType": layout.component.dtype.name,
         "compression": {"type": "raw"},
     }
-
-
-def pyramid_attributes(levels: Sequence[Calibration], dialect: str, name: str) -> tuple[Attributes, list[Attributes]]:
-    """For the group called `name`, and for each of its levels."""
-    finest = levels[0]
-    each = [level_attributes(level, finest.scale, dialect) for level in levels]
-    if dialect == "bigcat":  # a level's offset counts from s0, and the group's places the whole
-        for attributes, level in zip(each, levels, strict=True):
-            attributes["offset"] = _tidy(at - zero for at, zero in zip(level.translate, finest.translate, strict=True))
-    elif dialect == "all":
-        is_staggered = any(not _same(_corner(level), _corner(finest)) for level in levels)
-        for attributes, level in zip(each, levels, strict=True):
-            if name == "data":  # Paintera would take every factor for 1
-                attributes.pop("transform", None)
-            if level.units is None and is_staggered:  # in voxels of s0: without it the levels would not line up
-                attributes["offset"] = _ratios(level.translate, finest.scale)
-    return group_attributes(levels, dialect), each
 
 
 def group_attributes(levels: Sequence[Calibration], dialect: str) -> Attributes:
@@ -66,7 +54,36 @@ def group_attributes(levels: Sequence[Calibration], dialect: str) -> Attributes:
     return {**common, "units": finest.units, "pixelResolution": _pixel_resolution(finest, finest.scale), **placed}
 
 
-def level_attributes(level: Calibration, finest_scale: Numbers, dialect: str) -> Attributes:
+def level_attributes(level: Calibration, finest: Calibration, dialect: str, group_name: str) -> Attributes:
+    """For a level of a pyramid whose s0 is `finest`."""
+    attributes = _dialect_attributes(level, finest.scale, dialect)
+    if dialect == "bigcat":  # a level's offset counts from s0, and the group's places the whole
+        attributes["offset"] = _tidy(at - zero for at, zero in zip(level.translate, finest.translate, strict=True))
+    if dialect == "all" and group_name == "data":  # Paintera would take every factor for 1
+        attributes.pop("transform", None)
+    return attributes
+
+
+def array_attributes(array: Calibration, dialect: str) -> Attributes:
+    """For an array that stands alone."""
+    return _dialect_attributes(array, array.base_scale, dialect)
+
+
+def voxel_offsets(levels: Sequence[Calibration], unit: Numbers, dialect: str) -> list[Attributes]:
+    """Without a voxel size there is no transform, yet levels that start in different places must still line up."""
+    is_needed = dialect == "all" and levels[0].units is None
+    if is_needed and not all(_same(_corner(level), _corner(levels[0])) for level in levels):
+        return [{"offset": _ratios(level.translate, unit)} for level in levels]
+    return [{} for _ in levels]
+
+
+def voxel_offset(array: Calibration, dialect: str) -> Attributes:
+    """The same for an array whose siblings we do not know: it has an offset unless it starts at the origin."""
+    origin = replace(array, scale=array.base_scale, translate=(0.0,) * len(array.axes))
+    return voxel_offsets([origin, array], array.base_scale, dialect)[1]
+
+
+def _dialect_attributes(level: Calibration, finest_scale: Numbers, dialect: str) -> Attributes:
     factors = {"downsamplingFactors": _ratios(level.scale, finest_scale)}
     if dialect == "cosem":
         return {"transform": _transform(level)}
@@ -87,20 +104,11 @@ def level_attributes(level: Calibration, finest_scale: Numbers, dialect: str) ->
         raise OptionError(
             f"--dialect {dialect} allows at most the axes x,y,z,t, with channels split, but these are {axes}"
         )
-    is_finest = level.scale is finest_scale
+    is_finest = _same(level.scale, finest_scale)
     if dialect == "n5-viewer":
         return {"pixelResolution": _pixel_resolution(level, finest_scale), **({} if is_finest else factors)}
     # Beside factors, Java would multiply a resolution and tensorstore would not; so only s0 has one.
     return {**({"resolution": _tidy(level.scale)} if is_finest else factors), "offset": _tidy(level.translate)}
-
-
-def array_attributes(array: Calibration, dialect: str) -> Attributes:
-    """For an array that is in no pyramid of ours, though it may be a level of the source's own."""
-    is_finest = _same(array.scale, array.base_scale)
-    attributes = level_attributes(array, array.scale if is_finest else array.base_scale, dialect)
-    if dialect == "all" and array.units is None and not _same(_corner(array), [-size / 2 for size in array.base_scale]):
-        attributes["offset"] = _ratios(array.translate, array.base_scale)
-    return attributes
 
 
 def _transform(level: Calibration) -> Attributes:

@@ -1,9 +1,9 @@
 """From the nodes that formats yield to N5 groups and datasets."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from chunkfs.view import attributes as n5
 from chunkfs.view.broken import BrokenFolder
 from chunkfs.view.calibration import Calibration, calibrate
 from chunkfs.view.chunks import DatasetFolder
-from chunkfs.view.components import Component, components
+from chunkfs.view.components import Component, components, parse_dtype
 from chunkfs.view.dataset import Dataset
 from chunkfs.view.decoder import Decoder
 from chunkfs.view.entries import (
@@ -29,7 +29,7 @@ from chunkfs.view.entries import (
     PlainFile,
     UnopenedEntry,
 )
-from chunkfs.view.layout import CHANNEL, Layout, axis_names, extent_of, plan, pyramid_axes
+from chunkfs.view.layout import CHANNEL, Layout, axis_names, counted_in, extent_of, plan, pyramid_axes
 from chunkfs.view.prefetch import SweepWatcher
 
 
@@ -40,6 +40,8 @@ class Builder:
     watcher: SweepWatcher
     # In a folder of many containers, an option only supplies what a container lacks. Given for one, it overrides.
     is_among_others: bool = False
+    image: Level | None = None  # the finest level of the image that these pyramids label
+    pyramid: tuple[str, Calibration] | None = None  # for the levels of a source's own pyramid: its name and its s0
 
     def folder(self, open_node: Callable[[], Node], name: str, mtime: float) -> FolderEntry:
         entry = self.entry(open_node, name, mtime)
@@ -63,10 +65,11 @@ class Builder:
         if isinstance(node, Unopened):
             return UnopenedEntry(partial(self.folder, node.open, name, node.mtime), node.mtime)
         if isinstance(node, Group):
-            return GroupFolder(node, replace(self, is_among_others=True) if node.format is None else self)
+            return GroupFolder(node, replace(self, is_among_others=True) if node.format is None else self, name)
         folder = self._pyramid(node, name) if isinstance(node, Pyramid) else self._array(node, name)
         level = node.levels[0] if isinstance(node, Pyramid) else node.level
-        folder.format, folder.is_container = level.format, True
+        folder.format, folder.is_small = level.format, True
+        # A warning that asks for --dtype has been answered if that was given.
         folder.warnings += tuple(text for text in node.warnings if not (self.options.dtype and "--dtype" in text))
         return folder
 
@@ -76,11 +79,13 @@ class Builder:
         return bool(options.crop or options.resolution or options.unit is not None or options.dialect != "all")
 
     def _pyramid(self, pyramid: Pyramid, name: str) -> FolderEntry:
+        if self.image is not None:
+            pyramid = replace(pyramid, levels=tuple(counted_in(self.image, level) for level in pyramid.levels))
         finest = pyramid.levels[0]
         folder = self._by_component(finest, name, partial(self._channels, pyramid))
         folder.related = pyramid.related
         if pyramid.beside is not None:
-            folder = JoinedFolder(folder, GroupFolder(pyramid.beside, self))
+            folder = JoinedFolder(folder, GroupFolder(pyramid.beside, replace(self, image=finest), name))
         if pyramid.is_labels and pyramid.max_id is None and self.options.max_id is None:
             folder.warnings += ("the labels have no known maxId, which Paintera needs; give it with --max-id",)
         if self.options.resolution and self.options.unit is None and not any(finest.units or ()):
@@ -102,7 +107,7 @@ class Builder:
         stored = level.volume.dtype
         if self.options.dtype is None or (self.is_among_others and not level.dtype_is_guess):
             return stored
-        asked = np.dtype(self.options.dtype)
+        asked = parse_dtype(self.options.dtype)
         if asked.itemsize != stored.itemsize:
             raise OptionError(
                 f"--dtype {asked} has {asked.itemsize}-byte items, but these have {stored.itemsize} bytes"
@@ -128,15 +133,17 @@ class Builder:
             layout = plan(level, finest, pyramid_axes(level, self.options), part, self.options)
             layouts.append(layout.at(axis_names(level).index(CHANNEL), channel) if channel else layout)
             calibrations.append(calibrate(level, finest, layout, self.options, override=not self.is_among_others))
-        group, each = n5.pyramid_attributes(calibrations, self.options.dialect, name)
+        dialect = self.options.dialect
+        offsets = n5.voxel_offsets(calibrations, calibrations[0].scale, dialect)
         max_id = self.max_id(pyramid.max_id, pyramid.is_labels, component.dtype, has_size=finest.units is not None)
         levels: dict[str, Entry] = {}
-        for index, parts in enumerate(zip(pyramid.levels, layouts, calibrations, each, strict=True)):
-            level, layout, calibration, attributes = parts
-            attributes = {**attributes, **max_id, **_provenance(level, calibration)}
+        for index, parts in enumerate(zip(pyramid.levels, layouts, calibrations, offsets, strict=True)):
+            level, layout, calibration, offset = parts
+            attributes = n5.level_attributes(calibration, calibrations[0], dialect, name)
+            attributes |= offset | max_id | _provenance(level, calibration)
             levels[f"s{index}"] = self._dataset(level, layout, calibration, attributes, pyramid.is_labels)
         folder = FixedFolder(levels, finest.mtime)
-        folder.attributes = {**group, **max_id}
+        folder.attributes = n5.group_attributes(calibrations, dialect) | max_id
         folder.nbytes = DatasetFolder.nbytes * len(levels)
         return folder
 
@@ -146,22 +153,24 @@ class Builder:
 
     def _array(self, array: Array, name: str) -> FolderEntry:
         def build(component: Component, name: str) -> FolderEntry:
-            layout, calibration = self.place_array(array, component)
             level, attributes = array.level, dict(array.attributes)
+            layout = plan(level, level, tuple(range(len(level.volume.shape))), component, self.options)
+            calibration = calibrate(level, level, layout, self.options, override=not self.is_among_others)
             attributes.pop("compressionType", None)
             if self.recalibrates or level.format != "n5":
-                stale = n5.POSITION_KEYS if calibration.units is None and level.format != "n5" else n5.CALIBRATION_KEYS
-                attributes = {key: value for key, value in attributes.items() if key not in stale}
-                attributes |= n5.array_attributes(calibration, self.options.dialect) | _provenance(level, calibration)
+                attributes = n5.without_calibration(attributes) | self._array_calibration(calibration)
+                attributes |= _provenance(level, calibration)
             attributes |= self.max_id(attributes.get("maxId"), False, component.dtype)
             return self._dataset(level, layout, calibration, attributes, "maxId" in attributes)
 
         return self._by_component(array.level, name, build)
 
-    def place_array(self, array: Array, component: Component) -> tuple[Layout, Calibration]:
-        level = array.level
-        layout = plan(level, level, tuple(range(len(level.volume.shape))), component, self.options)
-        return layout, calibrate(level, level, layout, self.options, override=not self.is_among_others)
+    def _array_calibration(self, calibration: Calibration) -> n5.Attributes:
+        dialect = self.options.dialect
+        if self.pyramid is None or len(self.pyramid[1].axes) != len(calibration.axes):
+            return n5.array_attributes(calibration, dialect) | n5.voxel_offset(calibration, dialect)
+        name, finest = self.pyramid
+        return n5.level_attributes(calibration, finest, dialect, name) | n5.voxel_offset(calibration, dialect)
 
     def max_id(self, known: Any, is_labels: bool, dtype: np.dtype[Any], has_size: bool = False) -> n5.Attributes:
         """Never lower than the source's own: Paintera hands out new ids from there."""
@@ -174,50 +183,56 @@ class Builder:
     def _dataset(
         self, level: Level, layout: Layout, calibration: Calibration, attributes: n5.Attributes, is_labels: bool
     ) -> DatasetFolder:
-        storage = n5.storage_attributes(layout)
+        attributes = attributes | n5.storage_attributes(layout)
         dataset = Dataset(layout, self.decoder)
-        return DatasetFolder(dataset, self.watcher, level, calibration, storage | attributes | storage, is_labels)
+        return DatasetFolder(dataset, self.watcher, level, calibration, attributes, is_labels)
 
 
 class GroupFolder(FolderEntry):
-    def __init__(self, group: Group, builder: Builder) -> None:
+    def __init__(self, group: Group, builder: Builder, name: str) -> None:
         self.mtime, self.format, self.warnings = group.mtime, group.format, group.warnings
+        self.attributes = group.attributes
         self.may_hold_datasets = not group.holds_only_files
-        self.is_container = isinstance(group, FixedGroup) or group.holds_only_files
+        self.is_small = isinstance(group, FixedGroup)
         self._group = group
-        self._builder = builder
-
-    @cached_property
-    def attributes(self) -> Mapping[str, Any] | None:  # type: ignore[override]
-        """The source's own, unless the options have outdated them."""
-        own, builder = self._group.attributes, self._builder
-        if not self.may_hold_datasets or self.format is None:
-            return own
-        if not builder.recalibrates and builder.options.max_id is None:
-            return own
-        found = (self.child(f"s{index}") for index in itertools.count())
-        opened = (entry.open() if isinstance(entry, UnopenedEntry) else entry for entry in found)
-        levels: list[Any] = list(itertools.takewhile(lambda entry: isinstance(entry, DatasetFolder), opened))
-        attributes = dict(own or {})
-        if builder.recalibrates:
-            stale = n5.CALIBRATION_KEYS if levels or builder.options.resolution else n5.POSITION_KEYS
-            attributes = {key: value for key, value in attributes.items() if key not in stale}
-            if levels and len({len(level.calibration.axes) for level in levels}) == 1:
-                attributes |= n5.group_attributes([level.calibration for level in levels], builder.options.dialect)
-        if levels:
-            attributes |= builder.max_id(attributes.get("maxId"), False, levels[0].dataset.dtype)
-        return attributes if attributes or own is not None else None
+        self._builder = self._level_builder = builder
+        if group.holds_only_files and isinstance(dimensions := (group.attributes or {}).get("dimensions"), list):
+            self.rank = len(dimensions)
+            if builder.recalibrates or builder.options.block_size:
+                self.warnings += ("passes through byte for byte, so the view options do not apply to it",)
+        elif self.may_hold_datasets and (builder.recalibrates or builder.options.max_id is not None):
+            self._update_pyramid(name)
 
     def children(self) -> Iterable[Child]:
         return self._group.children()
 
     def child(self, name: str) -> Entry | None:
-        return self._builder.entry(partial(self._group.child, name), name, self.mtime)
+        builder = self._level_builder if name[:1] == "s" and name[1:].isdigit() else self._builder
+        return builder.entry(partial(self._group.child, name), name, self.mtime)
+
+    def _update_pyramid(self, name: str) -> None:
+        """If this group of the source holds arrays s0, s1, ..., the options have outdated its attributes too."""
+        builder = self._builder
+        levels: list[DatasetFolder] = []
+        while True:
+            entry = self.child(f"s{len(levels)}")
+            entry = entry.open() if isinstance(entry, UnopenedEntry) else entry
+            if not isinstance(entry, DatasetFolder) or (levels and entry.rank != levels[0].rank):
+                break
+            levels.append(entry)
+        if not levels:
+            return
+        attributes = dict(self.attributes or {})
+        if builder.recalibrates:
+            calibrations = [level.calibration for level in levels]
+            attributes = n5.without_calibration(attributes) | n5.group_attributes(calibrations, builder.options.dialect)
+            self._level_builder = replace(builder, pyramid=(name, calibrations[0]))
+        self.attributes = attributes | builder.max_id(attributes.get("maxId"), False, levels[0].dataset.dtype)
 
 
 def _provenance(level: Level, calibration: Calibration) -> n5.Attributes:
     ours = {"format": level.format, "level": level.name, "voxelOffset": calibration.voxel_offset}
-    return {"chunkfs": ours | dict(level.metadata) | ours}
+    return {"chunkfs": dict(level.metadata) | ours}
 
 
 def _folder_name(field: str) -> str:

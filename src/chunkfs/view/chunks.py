@@ -1,20 +1,18 @@
 """A dataset as folders and chunk files."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from chunkfs.codecs import Bytes
 from chunkfs.errors import SourceError
 from chunkfs.formats.nodes import Level
 from chunkfs.grid import Cell, parse_index
 from chunkfs.storage import Child
+from chunkfs.view.calibration import Calibration
 from chunkfs.view.dataset import Dataset
 from chunkfs.view.decoder import Stored
 from chunkfs.view.entries import Content, Entry, FailingFile, FileEntry, FolderEntry
 from chunkfs.view.prefetch import SweepWatcher
-
-if TYPE_CHECKING:
-    from chunkfs.view.calibration import Calibration
 
 # Above the leaves, folders are listed without asking what they hold, unless there would be more than this.
 _MOST_FOLDERS = 100_000
@@ -46,7 +44,7 @@ class CellFolder(FolderEntry):
         dataset, cell = self.dataset, (*self._prefix, index)
         if not self._is_leaf:
             return CellFolder(dataset, self._watcher, cell, self.mtime)
-        size = dataset.file_size(dataset.shape_of(cell))
+        size = dataset.file_size(dataset.geometry.shape_of(cell))
         try:
             first = next(dataset.sources(cell), None)
         except SourceError as error:
@@ -66,12 +64,13 @@ class DatasetFolder(CellFolder):
         dataset: Dataset,
         watcher: SweepWatcher,
         level: Level,
-        calibration: "Calibration",
+        calibration: Calibration,
         attributes: dict[str, Any],
         is_labels: bool,
     ) -> None:
         super().__init__(dataset, watcher, (), level.mtime)
         self.attributes = attributes
+        self.format, self.rank = level.format, len(dataset.grid.stop)
         self.level = level
         self.calibration = calibration
         self.is_labels = is_labels
@@ -87,7 +86,7 @@ class ChunkFile(FileEntry):
         self._watcher, self._first = watcher, first
 
     def open(self) -> Content:
-        is_known = self.dataset.is_direct and self._first is not None
+        is_known = self.dataset.geometry.is_direct and self._first is not None
         sources = [self._first] if is_known else list(self.dataset.sources(self.cell))
         return ChunkContent(self.dataset, self._watcher, self.cell, sources)  # type: ignore[arg-type]
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from chunkfs.errors import OptionError
 from chunkfs.grid import Vector
 
 # Steps that cannot be mistaken for the name of a field.
@@ -45,6 +46,17 @@ class Component:
         if items.ndim > rank:  # the item's own axes trail in C order; N5 wants them first, fastest first
             items = items.transpose(*range(items.ndim - 1, rank - 1, -1), *range(rank))
         return items
+
+
+def parse_dtype(name: str) -> np.dtype[Any]:
+    """The meaning of --dtype."""
+    try:
+        dtype = np.dtype(name)
+    except (TypeError, ValueError, SyntaxError):
+        dtype = np.dtype(object)
+    if dtype.hasobject or not dtype.itemsize or dtype.subdtype is not None:
+        raise OptionError(f"--dtype must be a NumPy type such as float32, not {name!r}")
+    return dtype
 
 
 def components(item_dtype: np.dtype[Any]) -> list[Component]:

@@ -1,5 +1,7 @@
 """Fetching and decoding source chunks: merged reads, a limit on concurrent decodes, and errors that name the file."""
 
+import functools
+import itertools
 import queue
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -16,8 +18,8 @@ from chunkfs.storage.ranges import Span, merge
 
 Stored = tuple[Cell, Location]
 
-# A few formats read while decoding. If such a read stalls, it must not keep everyone else from a turn.
-_LONGEST_WAIT_FOR_TURN = 0.25
+# A format that is given no bytes reads its own, and may stall, so it takes no turn. This covers any other stall.
+_LONGEST_WAIT_FOR_TURN = 10.0
 
 
 class Decoder:
@@ -28,6 +30,10 @@ class Decoder:
         self.cache = store.cache
         self.threads = threads
         self.decoded = 0
+        # A number that stands for a layout or volume in cache keys: quick to hash, and the same after unchanged
+        # metadata has been read again.
+        serial_numbers = itertools.count()
+        self.identity: Callable[[Hashable], int] = functools.lru_cache(4096)(lambda value: next(serial_numbers))
         self._counting = threading.Lock()
         self._turns: queue.SimpleQueue[bool] = queue.SimpleQueue()
         for _ in range(threads):
@@ -86,7 +92,7 @@ class Decoder:
 
     def _decode(self, volume: Volume, cell: Cell, location: Location, data: Bytes) -> NDArray[Any]:
         try:
-            has_turn = self._turns.get(timeout=_LONGEST_WAIT_FOR_TURN)
+            has_turn = len(data) > 0 and self._turns.get(timeout=_LONGEST_WAIT_FOR_TURN)
         except queue.Empty:
             has_turn = False
         try:

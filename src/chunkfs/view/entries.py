@@ -46,7 +46,8 @@ class FolderEntry(ABC):
     nbytes: int = 4096  # what keeping it open is taken to cost
     attributes: Mapping[str, Any] | None = None  # the tree shows them as attributes.json
     format: str | None = None
-    is_container: bool = False  # its paths follow from metadata, so they would all vanish with that
+    rank: int = 0  # of the dataset whose top folder this is
+    is_small: bool = False  # metadata names all its children, so looking through them is cheap
     warnings: tuple[str, ...] = ()
     related: tuple[str, ...] = ()
     may_hold_datasets: bool = True

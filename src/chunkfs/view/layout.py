@@ -73,10 +73,18 @@ def scale_of(level: Level) -> tuple[float, ...]:
 
 def base_scale_of(level: Level, finest: Level) -> tuple[float, ...]:
     """The size of the voxel that options count in, in the axis order of `level`."""
-    return level.base_scale or align(scale_of(finest), finest, level)
+    return level.base_scale or _align(scale_of(finest), finest, level)
 
 
-def align(values: tuple[float, ...], source: Level, target: Level) -> tuple[float, ...]:
+def counted_in(image: Level, level: Level) -> Level:
+    """`level`, with options counting in the voxels of `image`, so that a crop takes the same region from both."""
+    is_comparable = set(level.units or ()) <= {"", *(image.units or ())} and (level.units is None) == (
+        image.units is None
+    )
+    return replace(level, base_scale=_align(base_scale_of(image, image), image, level)) if is_comparable else level
+
+
+def _align(values: tuple[float, ...], source: Level, target: Level) -> tuple[float, ...]:
     """Reorder from one level's axes to another's: the levels of a webKnossos layer need not share a format."""
     if source.axes == target.axes:
         return values

@@ -15,13 +15,14 @@ from chunkfs.formats.nodes import Blob, Node
 from chunkfs.options import TreeSpec, ViewOptions
 from chunkfs.storage import Child, Store, open_source
 from chunkfs.view.attributes import N5_VERSION
-from chunkfs.view.broken import BrokenFolder, LostFolder
+from chunkfs.view.broken import BrokenFolder, VisitedDatasets
 from chunkfs.view.builder import Builder
 from chunkfs.view.calibration import length_unit
 from chunkfs.view.chunks import DatasetFolder
+from chunkfs.view.components import parse_dtype
 from chunkfs.view.cpus import usable_cpus
 from chunkfs.view.decoder import Decoder
-from chunkfs.view.entries import ATTRIBUTES, Entry, FailingFile, FileEntry, FolderEntry, PlainFile, UnopenedEntry
+from chunkfs.view.entries import ATTRIBUTES, Entry, FileEntry, FolderEntry, PlainFile, UnopenedEntry
 from chunkfs.view.prefetch import SweepWatcher
 from chunkfs.view.strict_json import to_json
 
@@ -40,8 +41,10 @@ class Tree:
     """
 
     def __init__(self, spec: TreeSpec) -> None:
-        if spec.view.unit is not None:
+        if spec.view.unit is not None:  # refused here, or each container of a folder would refuse it
             length_unit(spec.view.unit)
+        if spec.view.dtype is not None:
+            parse_dtype(spec.view.dtype)
         self.spec = spec
         self.errors = 0
         # Half the time to live is ours. The kernel, or an HTTP client, may keep our answer for the other half.
@@ -51,7 +54,7 @@ class Tree:
         self._watcher = SweepWatcher(self.decoder, spec.access.prefetch)
         self._builder = Builder(spec.view, self.decoder, self._watcher)
         self._folders = Cache(_FOLDER_BYTES)
-        self._former_containers = Cache(_FOLDER_BYTES)
+        self._visited = VisitedDatasets()
         self._said = Cache(4 << 20)
         self._counting = threading.Lock()
         # Idle threads would keep the cache alive after a tree that nobody closed is dropped.
@@ -70,25 +73,30 @@ class Tree:
         parent = self._folder(parent_path)
         if parent is None or name in (".", ".."):
             return None
+        if parent.rank:
+            self._visited.add(parent_path, parent.rank)
         if name == ATTRIBUTES and _has_attributes(parent, parent_path):
             return self._folders.get((path, "file", self.cache.epoch()), _attributes_file, parent, parent_path)
-        return parent.child(name)
+        entry = parent.child(name)
+        if self._visited.leads_to_one(path) and (entry is None or isinstance(entry, FileEntry)):
+            return self._visited.stand_in(path, parent)
+        return entry
 
     def folder(self, path: str) -> FolderEntry:
         folder = self._folder(tidy(path))
         if folder is None:
-            raise _os_error(errno.ENOTDIR if self.lookup(tidy(path)) else errno.ENOENT, path)
+            raise _os_error(errno.ENOTDIR, path) if self.lookup(tidy(path)) else self._absence(path)
         return folder
 
     def file(self, path: str) -> FileEntry:
         entry = self.lookup(tidy(path))
         if not isinstance(entry, FileEntry):
-            raise _os_error(errno.ENOENT if entry is None else errno.EISDIR, path)
+            raise _os_error(errno.EISDIR, path) if entry else self._absence(path)
         return entry
 
     def dataset(self, path: str) -> DatasetFolder:
         folder = self.folder(path)
-        if isinstance(folder, BrokenFolder | LostFolder):
+        if isinstance(folder, BrokenFolder):
             raise folder.error
         if not isinstance(folder, DatasetFolder):
             inside = (at for at, found in itertools.islice(self.walk(path), 64) if isinstance(found, DatasetFolder))
@@ -128,7 +136,7 @@ class Tree:
         self._say(logging.ERROR, str(error))
 
     def _say(self, level: int, message: str) -> None:
-        self._said.get(hash(message), log.log, level, "%s", printable(message))
+        self._said.get(hash((level, message)), log.log, level, "%s", printable(message))
 
     def _folder(self, path: str) -> FolderEntry | None:
         return self._folders.get((path, self.cache.epoch()), self._open_folder, path)
@@ -138,16 +146,20 @@ class Tree:
         folder = entry.open() if isinstance(entry, UnopenedEntry) else entry
         if not isinstance(folder, FolderEntry):
             return None
-        former = self._former_containers.peek(path)
-        if folder.format is not None:
-            if folder.is_container:
-                self._former_containers.put(path, folder)
-            for warning in folder.warnings:
-                self._say(logging.WARNING, f"{path or self._source}: {warning}")
-            return folder
-        if isinstance(folder, BrokenFolder) and (path or former):
+        if self._visited.is_one(path) and folder.format is None:
+            folder = self._visited.stand_in(path, folder)
+        for warning in folder.warnings:
+            self._say(logging.WARNING, f"{path or self._source}: {warning}")
+        if isinstance(folder, BrokenFolder) and path:  # for the root, opening or reading fails with it
             self._say(logging.WARNING, str(folder.error))
-        return folder if former is None else LostFolder(former, folder, self._source / path if path else self._source)
+        return folder
+
+    def _absence(self, path: str) -> Exception:
+        """Why there is nothing at `path`."""
+        above = tidy(path)
+        while (folder := self._folder(above)) is None:
+            above = above.rpartition("/")[0]
+        return folder.error if isinstance(folder, BrokenFolder) else _os_error(errno.ENOENT, path)
 
     def _open_root(self) -> Node:
         node = open_node(self._source)
@@ -162,7 +174,7 @@ class Tree:
             raise root.error if isinstance(root.error, SourceError) else OptionError(f"{self._source}: {root.error}")
         if root.format is None:
             self._check_plain_root()
-        elif root.is_container or self.spec.view != ViewOptions():
+        elif root.is_small or self.spec.view != ViewOptions():
             found = [folder for _, folder in itertools.islice(self.walk(), _FOLDERS_TO_SURVEY)]
             errors = [folder.error for folder in found if isinstance(folder, BrokenFolder)]
             errors = [error for error in errors if not isinstance(error, UnlistableError)]
@@ -199,11 +211,9 @@ def _has_attributes(folder: FolderEntry, path: str) -> bool:
 
 
 def _attributes_file(folder: FolderEntry, path: str) -> FileEntry:
-    if isinstance(folder, LostFolder):
-        return FailingFile(folder.error, 1, folder.mtime)
     attributes = dict(folder.attributes or {})
     if not path or "n5" in attributes:  # a container within a folder may be opened as a root, too
-        attributes = {"n5": N5_VERSION} | attributes | {"n5": N5_VERSION}
+        attributes["n5"] = N5_VERSION
     return PlainFile(Blob.of_bytes(to_json(attributes), folder.mtime))
 
 
