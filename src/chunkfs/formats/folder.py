@@ -94,6 +94,15 @@ class PlainFolder(Group):
         return PlainFolder(place, str(self.format), self.mtime)
 
 
+def folders_above(place: Place, most: int) -> list[Place]:
+    """Nearest first."""
+    folders: list[Place] = []
+    while len(folders) < most and place.key != "/":
+        place = place.parent
+        folders.append(place)
+    return folders
+
+
 def has_children(place: Place) -> bool | None:
     """None if the store has no listings."""
     try:

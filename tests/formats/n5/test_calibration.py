@@ -75,6 +75,69 @@ def test_missing_factors_are_powers_of_two_unless_the_shapes_disagree():
     assert found.scale == (4, 9, 1)
 
 
+IMAGEJ = {"pixelWidth": 0.5, "pixelHeight": 0.25, "pixelDepth": 2, "pixelUnit": "micron"}
+
+
+def test_imagej_comes_before_the_rest_and_gives_a_levels_own_size():
+    attributes = {**IMAGEJ, "xOrigin": 1, "yOrigin": 2, "zOrigin": -3, "transform": COSEM, **FACTORS}
+    assert alone(attributes) == Calibration(XYZ, (0.5, 0.25, 2), ("micron",) * 3, (0.25, 0.125, 2), (1, 2, -3))
+
+
+@pytest.mark.parametrize(
+    ("counts", "axes", "scale"),
+    [
+        ({"numChannels": 3, "numSlices": 1}, "xyc", (0.5, 0.25, 1)),
+        ({"numChannels": 3, "numSlices": 9}, "xycz", (0.5, 0.25, 1, 2)),
+        ({"numSlices": 9, "numFrames": 4}, "xyzt", (0.5, 0.25, 2, 1)),
+        ({}, "xyczt", (0.5, 0.25, 1, 2, 1)),
+    ],
+)
+def test_imagej_has_channels_before_z(counts, axes, scale):
+    found = alone(IMAGEJ | counts, len(axes))
+    assert (found.axes, found.scale) == (tuple(axes), scale)
+    assert found.units == tuple("micron" if name in "xyz" else "" for name in axes)
+
+
+def test_imagejs_default_is_no_calibration():
+    assert alone({"pixelWidth": 1.0, "pixelHeight": 1.0, "pixelUnit": "pixel", "xOrigin": 0.0}) == alone({})
+
+
+def test_a_crop_carries_imagejs_calibration_over(tmp_path):
+    affine = [[0, 1, 0, 0], [1, 0, 0, 0], [0, 0, 1, 0]]
+    write_n5(tmp_path, noise((8, 8, 4)), attributes=IMAGEJ | {"xOrigin": 10, "affineTransform": affine})
+    with chunkfs.open(tmp_path, crop="2:,4:,1:") as tree:
+        found = attributes_of(tree)
+    assert not {*IMAGEJ, "xOrigin", "affineTransform"} & found.keys()
+    assert (found["resolution"], found["units"]) == ([0.5, 0.25, 2], ["um"] * 3)
+    assert found["transform"]["translate"] == [2, 1, 11]
+    assert found["chunkfs"]["affineTransform"] == affine
+
+
+def test_a_level_takes_the_transform_that_its_group_lists():
+    group = {"multiscales": [{"datasets": [{"path": "s1", "transform": COSEM}]}]}
+    assert calibrate(3, FACTORS, 1, group, {}) == alone({"transform": COSEM, **FACTORS})
+
+
+@pytest.mark.parametrize("size", [PIXEL, {"resolution": [4, 5, 40], "unit": "nm"}])
+def test_the_nearest_ancestor_with_a_voxel_size_gives_it(tmp_path, size):
+    for path in ("em/c0/s0", "em/c0/s1", "em/masks/nuclei"):
+        write_n5(tmp_path / path, noise((4, 4, 4)))
+    set_attributes(tmp_path / "em", size | {"scales": [[1, 1, 1], [3, 2, 1]]})
+    set_attributes(tmp_path, {"n5": "2.0.0", "resolution": [9, 9, 9]})
+    with chunkfs.open(tmp_path, crop="1:,:,:") as tree:
+        found = [attributes_of(tree, path) for path in ("em/c0", "em/c0/s1", "em/masks/nuclei")]
+    assert [each["resolution"] for each in found] == [[4, 5, 40], [12, 10, 40], [4, 5, 40]]
+    assert all(each["units"] == [*NM] for each in found)
+
+
+@pytest.mark.parametrize("root", ["a.n5", "a.n5/raw"])
+def test_nothing_is_inherited_from_beyond_the_containers_root(tmp_path, root):
+    write_n5(set_attributes(tmp_path, PIXEL) / "a.n5/raw", noise((4, 4, 4)))
+    set_attributes(tmp_path / root, {"n5": "2.0.0"})
+    with chunkfs.open(tmp_path / "a.n5/raw", crop="1:,:,:") as tree:
+        assert "resolution" not in attributes_of(tree)
+
+
 NONSENSE = st.recursive(
     st.sampled_from([None, True, 0, -1, 2, 1e-320, 1e299, 10**400, float("nan"), "x", "F"]),
     lambda inner: st.lists(inner, min_size=2, max_size=3) | st.dictionaries(st.sampled_from([*COSEM, "unit"]), inner),
@@ -82,12 +145,13 @@ NONSENSE = st.recursive(
 )
 SIZES = st.lists(st.sampled_from([1e-320, 1e-200, 2, 1e200, 1e299]), min_size=3, max_size=3)
 NAMES = ["transform", "pixelResolution", "resolution", "offset", "downsamplingFactors", "scales", "axes", "dimensions"]
+NAMES += ["pixelWidth", "pixelDepth", "pixelUnit", "xOrigin", "numSlices", "multiscales"]
 ATTRIBUTES = st.dictionaries(st.sampled_from(NAMES), SIZES | NONSENSE)
 
 
-@given(own=ATTRIBUTES, group=ATTRIBUTES, finest=ATTRIBUTES)
-def test_nonsense_never_stops_the_voxels(own, group, finest):
-    found = calibrate(3, own, 1, group, finest)
+@given(own=ATTRIBUTES, group=ATTRIBUTES, finest=ATTRIBUTES, root=ATTRIBUTES)
+def test_nonsense_never_stops_the_voxels(own, group, finest, root):
+    found = calibrate(3, own, 1, group, finest, [root])
     assert len(found.scale) == len(found.base_scale) == 3
     assert all(1e-100 < size < 1e100 for size in found.scale + found.base_scale)
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -12,6 +12,9 @@ from chunkfs.formats.metadata import integer, list_of, mapping, number, optional
 T = TypeVar("T")
 Attributes = Mapping[str, Any]
 Numbers = tuple[float, ...]
+
+_IMAGEJ_SIZES = {"x": "pixelWidth", "y": "pixelHeight", "z": "pixelDepth"}
+_IMAGEJ_COUNTS = {"c": "numChannels", "z": "numSlices", "t": "numFrames"}  # in the order of its axes after x and y
 
 
 @dataclass(frozen=True)
@@ -40,12 +43,25 @@ def level_number(name: str) -> int | None:
     return int(name[1:]) if re.fullmatch(r"s[0-9]{1,2}", name) else None
 
 
-def calibrate(rank: int, own: Attributes, level: int | None, group: Attributes, finest: Attributes) -> Calibration:
-    """`group` and `finest` are the attributes of the pyramid and its s0. They are empty if there is no such thing."""
-    axes = _axes(own, rank) or _axes(finest, rank) or _axes(group, rank)
-    voxel = _voxel(own, rank, axes)
-    base = _completed(_voxel(finest, rank, axes), _voxel(group, rank, axes))
-    factors = _stated_factors(own, group, level, rank)
+def calibrate(
+    rank: int,
+    own: Attributes,
+    level: int | None,
+    group: Attributes,
+    finest: Attributes,
+    above: Sequence[Attributes] = (),
+) -> Calibration:
+    """`group` and `finest` are the attributes of the pyramid and its s0. They are empty if there is no such thing.
+
+    `above` are those of the other groups that hold the dataset, nearest first.
+    """
+    if level is not None:
+        own, finest = {**_listed(group, level), **own}, {**_listed(group, 0), **finest} if level else finest
+    ancestor = next((each for each in above if (found := _voxel(each, rank, None)) and found.units), {})
+    axes = next(filter(None, (_axes(each, rank) for each in (own, finest, group, ancestor))), None)
+    voxel, base, of_group, of_ancestor = (_voxel(each, rank, axes) for each in (own, finest, group, ancestor))
+    base = _completed(base, _completed(of_group, of_ancestor))
+    factors = _stated_factors(own, (group, *above), level, rank)
 
     if voxel and base and level and voxel.units == base.units and voxel.size != base.size:
         # Some writers give each level its own size, where viewers expect the finest level's.
@@ -62,8 +78,19 @@ def calibrate(rank: int, own: Attributes, level: int | None, group: Attributes, 
     return Calibration(axes, _times(voxel.size, factors), voxel.units, voxel.size, voxel.centre)
 
 
+def _listed(group: Attributes, level: int) -> Attributes:
+    """What a COSEM pyramid says of one of its levels."""
+    for multiscale in (_get(group, "multiscales", list_of(mapping)) or ())[:1]:
+        for dataset in _get(multiscale, "datasets", list_of(mapping)) or ():
+            if dataset.get("path") == f"s{level}":
+                return {"transform": dataset.get("transform")}
+    return {}
+
+
 def _voxel(attributes: Attributes, rank: int, axes: tuple[str, ...] | None) -> _Voxel | None:
     """The first convention that applies, in the order in which Fiji and Paintera try them."""
+    if voxel := _imagej_voxel(attributes, rank, axes):
+        return voxel
     transform = _transform(attributes)
     if size := _get(transform, "scale", list_of(_size, rank)):
         centre = _get(transform, "translate", list_of(number, rank))
@@ -76,6 +103,30 @@ def _voxel(attributes: Attributes, rank: int, axes: tuple[str, ...] | None) -> _
     if size:
         return _Voxel(size, _units(attributes, rank, axes), centre)
     return _Voxel((1.0,) * rank, None, centre) if centre else None
+
+
+def _imagej_voxel(attributes: Attributes, rank: int, axes: tuple[str, ...] | None) -> _Voxel | None:
+    if _get(attributes, "pixelWidth", _size) is None:
+        return None
+    names = axes or (*"xyz", *[""] * rank)[:rank]
+    size, centre, units = [1.0] * rank, [0.0] * rank, [""] * rank
+    for axis, name in enumerate(names):
+        if name in _IMAGEJ_SIZES:
+            size[axis] = _get(attributes, _IMAGEJ_SIZES[name], _size) or 1.0
+            centre[axis] = _get(attributes, f"{name}Origin", number) or 0.0  # to N5's viewers, a length
+            units[axis] = _get(attributes, "pixelUnit", text) or ""
+    if set(size) == {1} and not any(centre) and set(units) <= {"", "pixel", "pixels"}:  # ImageJ's "uncalibrated"
+        return None
+    return _Voxel(tuple(size), tuple(units), tuple(centre), is_own=True)
+
+
+def _imagej_axes(attributes: Attributes, rank: int) -> tuple[str, ...] | None:
+    """ImageJ puts channels before z, and leaves out the axes of length 1."""
+    if "pixelWidth" not in attributes:
+        return None
+    counts = {name: _get(attributes, member, integer) or 1 for name, member in _IMAGEJ_COUNTS.items()}
+    names = ("x", "y", *[name for name, count in counts.items() if count > 1 or rank == 5])
+    return names if len(names) == rank else None
 
 
 def _completed(voxel: _Voxel | None, fallback: _Voxel | None) -> _Voxel | None:
@@ -106,7 +157,7 @@ def _axes(attributes: Attributes, rank: int) -> tuple[str, ...] | None:
         names = _get(holder, "axes", list_of(text, rank))
         if names and all(names) and len(set(names)) == rank:
             return names
-    return None
+    return _imagej_axes(attributes, rank)
 
 
 def _units(holder: Attributes, rank: int, axes: tuple[str, ...] | None) -> tuple[str, ...]:
@@ -117,9 +168,9 @@ def _units(holder: Attributes, rank: int, axes: tuple[str, ...] | None) -> tuple
     return tuple([unit if spatial else "" for spatial in is_spatial])
 
 
-def _stated_factors(own: Attributes, group: Attributes, level: int | None, rank: int) -> Numbers | None:
+def _stated_factors(own: Attributes, groups: Sequence[Attributes], level: int | None, rank: int) -> Numbers | None:
     candidates = [own.get("downsamplingFactors")]
-    for table in (group.get("scales"), group.get("downsamplingFactors")):
+    for table in (group.get(name) for group in groups for name in ("scales", "downsamplingFactors")):
         if level is not None and isinstance(table, list):
             candidates += table[level : level + 1]
     parsed = (_vector({"factors": factors}, "factors", _size, rank, 1.0) for factors in candidates)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from chunkfs.errors import SourceError
-from chunkfs.formats.folder import PlainFolder
+from chunkfs.formats.folder import PlainFolder, folders_above
 from chunkfs.formats.metadata import integer, keyword, list_of, optional, parse_json, required
 from chunkfs.formats.n5.block import DEFAULT, MAX_HEADER_BYTES, OBJECT, BlockHeader, parse_header
 from chunkfs.formats.n5.calibration import calibrate, level_number
@@ -27,6 +27,7 @@ ATTRIBUTES = "attributes.json"
 _NUMBER_TYPES = re.compile(r"u?int(8|16|32|64)|float(16|32|64)|complex(64|128)|bool")
 _OPAQUE_TYPES = re.compile(r"object|string(\(-?[0-9]+\))?")
 _SEARCH_BREADTH = 8  # names to consider in each folder when looking for a sample block
+_MAX_ANCESTORS = 4  # groups to inherit a calibration from; a container need not mark its root
 
 
 def open_dataset(folder: Place, attributes: Mapping[str, Any], mtime: float) -> Node:
@@ -45,14 +46,32 @@ def open_dataset(folder: Place, attributes: Mapping[str, Any], mtime: float) -> 
     if _is_varlength(volume):
         return PlainFolder(folder, "n5", mtime, attributes)
 
-    number = level_number(folder.name)
-    group = {} if number is None else _neighbour(folder.parent)
-    finest = _neighbour(folder.parent / "s0") if number else {}
-    calibration = calibrate(len(shape), attributes, number, group, finest)
-    level = Level(volume=volume, format="n5", name=folder.name, mtime=mtime, **vars(calibration))
+    level = _level(volume, attributes, mtime)
     if attributes.get("compression") is None:  # a codec list would still describe the source's compression
         attributes = {name: value for name, value in attributes.items() if name != "codecs"}
     return Array(level=level, attributes=attributes)
+
+
+def _level(volume: N5Volume, attributes: Mapping[str, Any], mtime: float) -> Level:
+    folder, number = volume.folder, level_number(volume.folder.name)
+    ancestors = [] if number is None and "n5" in attributes else _ancestors(folder)
+    group, *above = [{}, *ancestors] if number is None else ancestors or [{}]
+    finest = _neighbour(folder.parent / "s0") if number else {}
+    calibration = calibrate(len(volume.shape), attributes, number, group, finest, above)
+    # No attribute that the view writes can hold a rotation, and this one would contradict them.
+    affine = next(filter(None, (each.get("affineTransform") for each in (attributes, *ancestors))), None)
+    metadata = {"affineTransform": affine} if affine else {}
+    return Level(volume=volume, format="n5", name=folder.name, mtime=mtime, metadata=metadata, **vars(calibration))
+
+
+def _ancestors(place: Place) -> list[Mapping[str, Any]]:
+    """The attributes of the groups above, nearest first, as far as the container's root."""
+    found = []
+    for attributes in place.store.map(_neighbour, folders_above(place, _MAX_ANCESTORS)):
+        found.append(attributes)
+        if "n5" in attributes:
+            break
+    return found
 
 
 def _single_block(folder: Place, shape: Vector) -> Vector:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from chunkfs.codecs.compression import decompress
 from chunkfs.errors import SourceError, blame
+from chunkfs.formats.folder import folders_above
 from chunkfs.formats.metadata import parse_json
 from chunkfs.formats.nodes import Node, Opener
 from chunkfs.formats.precomputed.files import sample_names, sniff_compression
@@ -90,11 +91,7 @@ def _leads_to(info: _Info, key: object, folder: Place) -> bool:
 
 def _infos_above(place: Place) -> Iterator[_Info]:
     """Nearest first."""
-    folders: list[Place] = []
-    while len(folders) < _MAX_KEY_DEPTH and place.key != "/":
-        place = place.parent
-        folders.append(place)
-    return filter(None, place.store.map(_peek_info, folders))
+    return filter(None, place.store.map(_peek_info, folders_above(place, _MAX_KEY_DEPTH)))
 
 
 def _peek_info(folder: Place) -> _Info | None:
