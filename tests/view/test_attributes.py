@@ -146,6 +146,27 @@ def test_no_voxel_size_is_invented_but_one_can_be_given(tmp_path):
     assert own["resolution"] == [0.004, 0.005, 0.04]
 
 
+def test_a_scale_without_a_unit_keeps_its_proportions(tmp_path):
+    levels = [noise((8, 8, 4)), noise((4, 4, 4))]
+    image = write_ome_zarr(tmp_path / "a", levels, scales=[(0.5, 0.5, 2), (1, 1, 2)], unit=None)
+    group, s1 = attributes(image, "", "s1")
+    assert group["pixelResolution"] == s1["pixelResolution"] == {"dimensions": [0.5, 0.5, 2], "unit": ""}
+    assert (s1["transform"]["scale"], s1["units"], s1["downsamplingFactors"]) == ([2, 1, 1], [""] * 3, [2, 2, 1])
+
+    (named,) = attributes(image, "s1", unit="um")
+    assert (named["resolution"], named["units"]) == ([1, 1, 2], ["um"] * 3)
+    assert attributes(tmp_path, "a/s1", unit="um")[0]["units"] == [""] * 3
+
+
+def test_factors_alone_are_no_voxel_size(tmp_path):
+    levels = [noise((8, 8, 4)), noise((4, 4, 2))]
+    write_ome_zarr(tmp_path / "ones", levels, unit=None)
+    write_ome_zarr(tmp_path / "reversed", levels[::-1], scales=[(0, 0, 0)] * 2)
+    write_layer(tmp_path, "mags", noise((8, 8, 8)), mags=[(2, 2, 1), (4, 4, 2)])
+    for s1 in attributes(tmp_path, "ones/s1", "reversed/s1", "mags/s1"):
+        assert viewer_part(s1) == {"axes": ["x", "y", "z"], "downsamplingFactors": [2, 2, 2]}
+
+
 def test_levels_without_a_voxel_size_still_line_up(tmp_path):
     write_wkw(tmp_path / "1", noise((16, 16, 16)), offset=(16, 0, 0))
     write_wkw(tmp_path / "2", noise((8, 8, 8)), offset=(8, 0, 0))  # its file, and so its extent, starts at 0

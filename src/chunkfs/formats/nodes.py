@@ -25,7 +25,7 @@ class Level:
     origin: Vector | None = None  # the source's own coordinates of index 0; zeros by default
     extent: Box | None = None  # the part to show, in the source's coordinates; by default the whole volume
 
-    scale: tuple[float, ...] | None = None  # voxel size: in `units` if there are any, else relative; ones by default
+    scale: tuple[float, ...] | None = None  # voxel size; ones by default, and for the base voxel if it is unknown
     units: tuple[str, ...] | None = None  # as the source spells them, "" where an axis has none; None if uncalibrated
     base_scale: tuple[float, ...] | None = None  # the voxel that --crop counts in; by default the finest level's
     translation: tuple[float, ...] | None = None  # the centre of the voxel at coordinate 0, if the source states it

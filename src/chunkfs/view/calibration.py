@@ -71,16 +71,21 @@ def _units(
     spatial = spatial_axes(level, shown)
     asked = None if options.unit is None else length_unit(options.unit)
 
+    # Proportions without a unit are worth showing. A voxel of 1 x 1 x 1 is what writers put when they know nothing.
+    has_size = level.units is not None or any(base[axis] != 1 for axis in spatial)
+
     if options.resolution is not None and (override or level.units is None):
         sizes = options.resolution * len(spatial) if len(options.resolution) == 1 else options.resolution
         for axis, size in spread("--resolution", sizes, level, shown).items():
             if asked is not None and axis in spatial:
                 names[axis], stretch[axis] = asked
             stretch[axis] *= size / base[axis]
-    elif level.units is None:
+    elif not has_size:
         if asked is not None and override:
             raise OptionError("--unit needs --resolution, because the source records no voxel size")
         return None, stretch
+    elif level.units is None and not override:  # --unit is meant for other containers of the folder
+        return names, stretch
 
     # pixelResolution has one unit for all axes.
     common = asked[0] if asked else next((names[axis] for axis in spatial if units.is_length(names[axis])), "")

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from operator import truediv
 from typing import NamedTuple
 
 from chunkfs.errors import SourceError, UnlistableError, blame
@@ -74,9 +75,13 @@ def open_layer(folder: Place, names: dict[Mag, str]) -> Pyramid | None:
     if not any(folder.store.map(seems_to_be_mag, places)):
         return None
     opened = dict(zip(mags, folder.store.map(open_mag, places), strict=True))
-    levels = tuple([replace(level, scale=(*map(float, mag), 1.0)) for mag, level in opened.items() if level])
+    found = {mag: level for mag, level in opened.items() if level}
+    if not found:
+        return None
+    finest = next(iter(found))  # a mag is no voxel size, so only the ratios count
+    levels = tuple([replace(level, scale=(*map(truediv, mag, finest), 1.0)) for mag, level in found.items()])
     warnings = [f"mag {names[mag]} holds no WKW files and is left out" for mag, level in opened.items() if not level]
-    return Pyramid(levels=levels, warnings=tuple(warnings)) if levels else None
+    return Pyramid(levels=levels, warnings=tuple(warnings))
 
 
 def needs_listing(folder: Place) -> SourceError:

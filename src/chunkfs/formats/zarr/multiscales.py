@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from operator import add, mul
+from operator import add, mul, truediv
 from typing import Any, NamedTuple
 
 from chunkfs.errors import SourceError
@@ -89,7 +89,8 @@ def scales_from_shapes(shapes: Sequence[Vector]) -> list[Floats]:
     scales = [(1.0,) * len(shapes[0])]
     for finer, coarser in pairwise(shapes):
         scales.append(tuple(map(mul, scales[-1], map(_factor, finer, coarser))))
-    return scales
+    finest = tuple(map(min, zip(*scales, strict=True)))  # which need not be listed first
+    return [tuple(map(truediv, scale, finest)) for scale in scales]
 
 
 def _factor(finer: int, coarser: int) -> float:
