@@ -104,6 +104,22 @@ def test_a_group_may_carry_most_of_a_datasets_members(tmp_path, child):
     assert_array_equal(read(tmp_path, child), ARRAY)
 
 
+def test_a_bigstitcher_setup_is_a_group_although_it_has_all_of_a_datasets_members(tmp_path):
+    level = write_n5(tmp_path / "setup0/timepoint0/s0", ARRAY)
+    set_attributes(level.parent, {"multiScale": True})
+    members = json.loads((level / "attributes.json").read_text())
+    set_attributes(tmp_path / "setup0", members | {"downsamplingFactors": [[1, 1, 1]]})
+    set_attributes(tmp_path, {"n5": "2.0.0"})
+    with faulty_server(tmp_path) as server:
+        for source in (tmp_path, server.url):
+            assert_array_equal(read(source, "setup0/timepoint0/s0"), ARRAY)
+
+
+@pytest.mark.parametrize("array", [ARRAY, 0 * ARRAY], ids=["stored", "empty"])
+def test_a_dataset_may_list_the_factors_of_its_pyramid(tmp_path, array):
+    assert_array_equal(read(write_n5(tmp_path, array, attributes={"scales": [[1, 1, 1], [2, 2, 2]]})), array)
+
+
 def test_one_bad_dataset_does_not_hide_the_others(tmp_path):
     write_n5(tmp_path / "good", ARRAY)
     (write_n5(tmp_path / "bad", ARRAY) / "attributes.json").write_bytes(b"")

@@ -6,6 +6,7 @@ from typing import Any
 
 from chunkfs.errors import AccessDeniedError, UnlistableError, blame
 from chunkfs.formats.metadata import read_attributes
+from chunkfs.formats.n5.calibration import FACTOR_TABLES
 from chunkfs.formats.n5.dataset import ATTRIBUTES, open_dataset
 from chunkfs.formats.n5.group import N5Group
 from chunkfs.formats.n5.payload import COMPRESSION_MEMBERS
@@ -13,6 +14,7 @@ from chunkfs.formats.nodes import Node, Opener
 from chunkfs.storage import Place
 
 _SEARCH_BREADTH = 16  # children to consider when looking for a subgroup
+_FIRST_CHILDREN = ("s0", "timepoint0", "timepoint0/s0")
 
 
 def recognise(place: Place, opener: Opener) -> Node | None:
@@ -32,13 +34,31 @@ def _is_dataset(place: Place, attributes: Mapping[str, Any]) -> bool:
     """Groups carry some of a dataset's members too. Several, with no group below, mean a damaged dataset."""
     members = [name in attributes for name in ("dimensions", "blockSize", "dataType")]
     members.append(any(name in attributes for name in COMPRESSION_MEMBERS))
-    return all(members) or (sum(members) >= 2 and not _holds_groups(place))
+    if all(members):
+        return not _only_describes_levels(place, attributes)
+    return sum(members) >= 2 and not any(
+        not name.isdigit() or _has_attributes(place / name) for name in _folders(place)
+    )
 
 
-def _holds_groups(place: Place) -> bool:
+def _only_describes_levels(place: Place, attributes: Mapping[str, Any]) -> bool:
+    """BigStitcher gives a setup every member of a dataset. Taken for one, it would be all zeros and hide its levels."""
+    tables = (attributes.get(name) for name in FACTOR_TABLES)
+    if not any(isinstance(table, list) and table and isinstance(table[0], list) for table in tables):
+        return False
+    # A dataset that has such a table too keeps its blocks in numbered folders.
+    folders = _folders(place)
+    return bool(folders) and not any(name.isdigit() and not _has_attributes(place / name) for name in folders)
+
+
+def _folders(place: Place) -> list[str]:
+    """The first few. Without a listing, only the conventional names can be tried."""
     try:
         children = list(itertools.islice(place.list(), _SEARCH_BREADTH))
     except (UnlistableError, AccessDeniedError):
-        return (place / "s0" / ATTRIBUTES).is_file()
-    folders = [name for name, is_folder in children if is_folder is not False and not (place / name).is_file()]
-    return any(not name.isdigit() or (place / name / ATTRIBUTES).is_file() for name in folders)
+        return [name for name in _FIRST_CHILDREN if _has_attributes(place / name)]
+    return [name for name, is_folder in children if is_folder is not False and not (place / name).is_file()]
+
+
+def _has_attributes(folder: Place) -> bool:
+    return (folder / ATTRIBUTES).is_file()

@@ -13,6 +13,8 @@ T = TypeVar("T")
 Attributes = Mapping[str, Any]
 Numbers = tuple[float, ...]
 
+FACTOR_TABLES = ("scales", "downsamplingFactors")  # where a group lists the factors of each level
+
 _IMAGEJ_SIZES = {"x": "pixelWidth", "y": "pixelHeight", "z": "pixelDepth"}
 _IMAGEJ_COUNTS = {"c": "numChannels", "z": "numSlices", "t": "numFrames"}  # in the order of its axes after x and y
 
@@ -170,7 +172,7 @@ def _units(holder: Attributes, rank: int, axes: tuple[str, ...] | None) -> tuple
 
 def _stated_factors(own: Attributes, groups: Sequence[Attributes], level: int | None, rank: int) -> Numbers | None:
     candidates = [own.get("downsamplingFactors")]
-    for table in (group.get(name) for group in groups for name in ("scales", "downsamplingFactors")):
+    for table in (group.get(name) for group in groups for name in FACTOR_TABLES):
         if level is not None and isinstance(table, list):
             candidates += table[level : level + 1]
     parsed = (_vector({"factors": factors}, "factors", _size, rank, 1.0) for factors in candidates)
