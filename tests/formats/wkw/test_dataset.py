@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -133,6 +134,21 @@ def test_a_path_left_over_from_a_move_falls_back_with_a_warning(tmp_path):
     assert "mag 1 is read from" in warnings_of(tmp_path / "set")
 
 
+@pytest.mark.parametrize("prefix", ["", "./a/"])
+def test_numbered_paths_are_not_taken_for_mags(tmp_path, prefix):
+    write_wkw(tmp_path / "a/0", ARRAY)
+    write_wkw(tmp_path / "a/1", at_mag(ARRAY, (2, 2, 2)))
+    mags = [{"mag": 1, "path": f"{prefix}0"}, {"mag": 2, "path": f"{prefix}1"}]
+    write_dataset(tmp_path, layer_entry("a", ARRAY.shape) | {"mags": mags})
+    assert_array_equal(read(tmp_path), ARRAY)
+    assert_array_equal(read(tmp_path, "a/s1"), at_mag(ARRAY, (2, 2, 2)))
+    assert not warnings_of(tmp_path)
+
+    shutil.rmtree(tmp_path / "a/0")
+    assert_array_equal(read(tmp_path), at_mag(ARRAY, (2, 2, 2)))
+    assert "mag 1 is left out" in warnings_of(tmp_path)
+
+
 def test_a_layer_may_be_a_link(tmp_path):
     (dataset_with(tmp_path / "set") / "a").rename(tmp_path / "shared")
     (tmp_path / "set/a").symlink_to("../shared")
@@ -216,6 +232,8 @@ def as_precomputed(folder, array, offset):
     [
         pytest.param("zarr3", as_zarr("cxyz", axes="zyxc", shard=16), CXYZ, id="as webKnossos writes it"),
         pytest.param("zarr", as_zarr("cxyz", version=2), None, id="no names at all"),
+        pytest.param("zarr", as_zarr("zyx", version=2), None, id="no names and no channels, version 2"),
+        pytest.param("zarr3", as_zarr("xyz"), None, id="no names and no channels, version 3"),
         pytest.param("zarr3", as_zarr("zyx", axes="xyz"), None, id="dimension names only"),
         pytest.param("zarr3", as_zarr("zyx", axes="zyx"), {"x": 2, "y": 1, "z": 0}, id="axisOrder overrules names"),
         pytest.param("zarr", as_zarr("cxyz", version=2), {"x": 1, "y": 2, "z": 3}, id="axisOrder without c"),

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import PurePosixPath
 from typing import Any
 
 from chunkfs.errors import SourceError, UnlistableError, blame
@@ -62,14 +63,15 @@ class _Dataset:
     def _open_level(self, layer: Layer, entry: MagEntry) -> tuple[Level | None, str | None]:
         """The level, if there is one, and a warning."""
         root = self.file.place.parent
-        usual = [root / layer.name / name for name in (entry.mag.name, entry.mag.long_name)]
-        stated = root.follow(entry.path) if entry.path else usual[0]
+        usual = [root / layer.name / name for name in _usual_names(layer, entry)]
+        # As in webKnossos, a relative path counts from the dataset, or else from the layer.
+        stated = [base.follow(entry.path) for base in (root, root / layer.name)] if entry.path else usual
         # A dataset that was moved may still name the absolute paths that it once had.
-        for place in dict.fromkeys([stated, *usual]):
+        for place in dict.fromkeys([*stated, *usual]):
             if level := self._open_array(layer, entry.mag, place):
-                moved = f"mag {entry.mag.name} is read from {place}, because there is nothing at {stated}"
-                return self._position(level, layer, entry), moved if entry.path and place != stated else None
-        return None, f"mag {entry.mag.name} is left out, because there is nothing at {stated}"
+                moved = f"mag {entry.mag.name} is read from {place}, because there is nothing at {stated[0]}"
+                return self._position(level, layer, entry), None if place in stated else moved
+        return None, f"mag {entry.mag.name} is left out, because there is nothing at {stated[0]}"
 
     def _open_array(self, layer: Layer, mag: Mag, place: Place) -> Level | None:
         """Content decides the format: "dataFormat" only says what to try first."""
@@ -104,6 +106,15 @@ class _Dataset:
             translation=None,
             metadata=layer.metadata,
         )
+
+
+def _usual_names(layer: Layer, entry: MagEntry) -> list[str]:
+    """Where a mag lies by default. In a layer whose paths are 0, 1, 2, the folder 1 holds another mag than 1."""
+    names = [entry.mag.name, entry.mag.long_name]
+    if not entry.path:
+        return names
+    taken = {PurePosixPath(other.path).name for other in layer.mags if other.path and other.mag != entry.mag}
+    return [name for name in names if name not in taken]
 
 
 def _open_wkw(place: Place, box: Box | None) -> Level | None:
