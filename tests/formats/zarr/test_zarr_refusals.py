@@ -58,7 +58,7 @@ def write_changed(path, version, change):
         (3, {"codecs": [codec("numcodecs.pcodec")]}, 'codec "numcodecs.pcodec"'),
         (3, {"codecs": [LITTLE, codec("rot13")]}, 'codec "rot13"'),
         (3, {"codecs": [sharding((1, 1), [LITTLE, "rot13"])]}, 'codec "rot13"'),
-        (3, {"codecs": [codec("gzip")]}, 'should have "bytes"'),
+        (3, {"codecs": [codec("gzip"), LITTLE]}, 'should follow "bytes"'),
         (3, {"codecs": [LITTLE] + [codec("gzip")] * 100}, "limit"),
         (3, {"codecs": [DELTA, BIG]}, "numcodecs.delta"),
         (3, {"codecs": [DELTA, sharding((1, 1))]}, "numcodecs.delta"),
@@ -92,6 +92,22 @@ def test_the_error_names_the_file_and_the_cause(tmp_path, version, change, words
 )
 def test_harmless_variations_are_read(tmp_path, change):
     write_changed(tmp_path, 3, change)
+    with chunkfs.open(tmp_path) as tree:
+        np.testing.assert_array_equal(read_tree(tree, ""), VOXELS)
+
+
+@pytest.mark.parametrize("options", [{"compressors": None}, {}, {"shard": 4}], ids=["raw", "zstd", "sharded"])
+def test_codecs_that_drafts_of_version_3_implied_may_be_left_out(tmp_path, options):
+    with edited(write_zarr(tmp_path, VOXELS, chunk=2, **options) / "zarr.json") as metadata:
+        holder = metadata["codecs"][0]["configuration"] if "shard" in options else metadata
+        holder.pop("index_codecs", None)
+        assert holder["codecs"].pop(0) == LITTLE
+    with chunkfs.open(tmp_path) as tree:
+        np.testing.assert_array_equal(read_tree(tree, ""), VOXELS)
+
+
+def test_no_compressor_as_early_n5_zarr_spells_it(tmp_path):
+    write_changed(tmp_path, 2, {"compressor": {"type": "raw"}, "filters": []})
     with chunkfs.open(tmp_path) as tree:
         np.testing.assert_array_equal(read_tree(tree, ""), VOXELS)
 

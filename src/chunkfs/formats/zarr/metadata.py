@@ -19,6 +19,8 @@ from chunkfs.limits import MAX_CHUNK_BYTES, MAX_INDEX_BYTES, MAX_RANK, check_siz
 Codecs = Sequence[tuple[str, Mapping[str, Any]]]
 
 _MAX_CODECS = 16
+_LAYOUT_CODECS = ("transpose", "bytes", "endian", "sharding_indexed")
+_DRAFT_INDEX_CODECS: Codecs = (("bytes", {}), ("crc32c", {}))  # before a shard could name its own
 _GROUP_MEMBERS = frozenset({"zarr_format", "node_type", "attributes", "consolidated_metadata"})
 _ARRAY_MEMBERS = _GROUP_MEMBERS | {
     "shape",
@@ -49,7 +51,8 @@ def parse_v2(document: Mapping[str, Any]) -> ArrayMetadata:
     if order not in ("c", "f"):
         raise SourceError(f'"order" should be "C" or "F", not "{order:.60}"')
     codecs = optional(document, "filters", list_of(mapping)) or ()
-    if compressor := optional(document, "compressor", mapping):
+    compressor = optional(document, "compressor", mapping)
+    if compressor and compressor.get("id", compressor.get("type")) != "raw":  # how early n5-zarr spells null
         codecs += (compressor,)
     axes = tuple(range(len(shape)))
     items = Items(chunk_shape, dtype, axes if order == "f" else axes[::-1])
@@ -155,26 +158,31 @@ def _chain(layout: Items | Shard, codecs: Codecs) -> Chain:
 def _chain_v3(codecs: Codecs, shape: Vector, dtype: np.dtype[Any], fill: bytes | None, order: Vector) -> Chain:
     """`order` is how earlier transposes have left the axes."""
     filters: list[tuple[str, Mapping[str, Any]]] = []
+    rest: Codecs = ()
     for position, (name, configuration) in enumerate(codecs):
         if name.removeprefix("numcodecs.") == "bitround":  # only the writer rounds
             continue
         if name.startswith("numcodecs.") and name.removeprefix("numcodecs.") in FILTERS:
             filters.append((name, configuration))
             continue
-        if name not in ("transpose", "bytes", "endian", "sharding_indexed"):
+        if name not in _LAYOUT_CODECS:
             parse_step(name, configuration, 0, dtype)  # refuses an unknown one by name
+            if any(later in _LAYOUT_CODECS for later, _ in codecs[position:]):
+                raise SourceError(f'the codec "{name}" should follow "bytes" or "sharding_indexed"')
+            rest = codecs[position:]
             break
         # Filters see the items in whatever order and byte order the writer had them in memory.
         if filters and (name in ("transpose", "sharding_indexed") or configuration.get("endian") == "big"):
             raise SourceError(f'the codec "{filters[-1][0]}" is supported only directly before little-endian "bytes"')
-        rest = codecs[position + 1 :]
         if name == "transpose":
             order = _transposed(order, configuration)
-        elif name == "sharding_indexed":
+            continue
+        rest = codecs[position + 1 :]
+        if name == "sharding_indexed":
             return _chain(_shard(configuration, shape, dtype, fill, order), rest)
-        else:
-            return _chain(Items(shape, _with_endian(dtype, configuration), order), [*filters, *rest])
-    raise SourceError('the codecs should have "bytes" or "sharding_indexed" before any compressor or checksum')
+        return _chain(Items(shape, _with_endian(dtype, configuration), order), [*filters, *rest])
+    # Drafts of the format implied little-endian "bytes", and zarrita still leaves it out.
+    return _chain(Items(shape, dtype.newbyteorder("<"), order), [*filters, *rest])
 
 
 def _with_endian(dtype: np.dtype[Any], configuration: Mapping[str, Any]) -> np.dtype[Any]:
@@ -206,7 +214,8 @@ def _shard(
     counts = tuple(size // step for size, step in zip(shape, inner_shape, strict=True))
     check_size("the shard index", 16 * math.prod(counts), MAX_INDEX_BYTES)
 
-    index_codecs = required(configuration, "index_codecs", list_of(extension))
+    stated_codecs = optional(configuration, "index_codecs", list_of(extension))
+    index_codecs = _DRAFT_INDEX_CODECS if stated_codecs is None else stated_codecs
     index = _chain_v3(index_codecs, (2, *counts), np.dtype(np.uint64), None, (*(axis + 1 for axis in order), 0))
     if isinstance(index.layout, Shard) or not all(isinstance(step, Checksum) for step in index.steps):
         raise SourceError(f"a shard index stored as {index} is not supported: it needs a fixed size")
