@@ -131,6 +131,22 @@ def test_a_bad_scale_member_is_named(source, members, message):
         chunkfs.open(source)
 
 
+@pytest.mark.parametrize("member", ["redirect", "data_dir"])
+def test_an_info_that_points_elsewhere_is_not_an_empty_volume(source, tmp_path, member):
+    edit_info(source, lambda info: info.update({member: "file:///moved/em"}))
+    assert_reads(source)
+    (tmp_path / "stub").mkdir()
+    (source / "info").rename(tmp_path / "stub/info")
+    with pytest.raises(SourceError, match="info: says that the data is at file:///moved/em"):
+        chunkfs.open(tmp_path / "stub")
+
+
+def test_an_info_that_is_only_a_redirect_says_where_to(tmp_path):
+    (tmp_path / "info").write_text('{"redirect": "file:///moved/em"}')
+    with pytest.raises(SourceError, match="file:///moved/em; mount that instead"):
+        chunkfs.open(tmp_path)
+
+
 def test_an_unreadable_scale_fails_alone_and_is_not_zeros(source):
     edit_info(source, lambda info: info["scales"][0].update(encoding="webp"))
     assert_reads(source)

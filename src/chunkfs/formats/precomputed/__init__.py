@@ -12,7 +12,7 @@ from chunkfs.formats.folder import folders_above
 from chunkfs.formats.metadata import parse_json
 from chunkfs.formats.nodes import Node, Opener
 from chunkfs.formats.precomputed.files import sample_names, sniff_compression
-from chunkfs.formats.precomputed.info import is_precomputed, is_volume, kind_of, parse_volume
+from chunkfs.formats.precomputed.info import elsewhere, is_precomputed, is_volume, kind_of, parse_volume
 from chunkfs.formats.precomputed.names import CHUNK_NAME
 from chunkfs.formats.precomputed.pyramid import open_pyramid
 from chunkfs.formats.precomputed.shards import SHARD_NAME
@@ -53,10 +53,21 @@ def _recognise_file(place: Place) -> Node | None:
 
 def _open(info: _Info) -> Node:
     with blame(info.file):
+        if (target := elsewhere(info.document)) and not _has_files_of_its_own(info):
+            address = target.partition("?")[0]  # the rest may be a token
+            raise SourceError(f"says that the data is at {address[:300]}; mount that instead")
         if not is_volume(info.document):
             return open_store(*info)
         volume = parse_volume(info.document)
         return open_pyramid(info.file, volume, volume.scales)
+
+
+def _has_files_of_its_own(info: _Info) -> bool:
+    """A copy of the data may have come with an `info` that still points elsewhere."""
+    folder = info.file.place.parent
+    if not is_volume(info.document):
+        return bool(sample_names(folder).names)
+    return any(sample_names(folder.follow(scale.key)).names for scale in parse_volume(info.document).scales)
 
 
 def _open_part(folder: Place) -> Node | None:

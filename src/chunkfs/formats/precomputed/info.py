@@ -54,7 +54,18 @@ class VolumeInfo:
 
 def is_precomputed(document: Mapping[str, Any]) -> bool:
     """Whether a JSON file named `info` is meant for Neuroglancer, sound or not."""
-    return is_volume(document) or kind_of(document).startswith("neuroglancer") or _has(document, "sharding", "hash")
+    return (
+        is_volume(document)
+        or kind_of(document).startswith("neuroglancer")
+        or _has(document, "sharding", "hash")
+        or (document.keys() == {"redirect"} and elsewhere(document) is not None)
+    )
+
+
+def elsewhere(document: Mapping[str, Any]) -> str | None:
+    """Where the data is said to be: a volume that has moved leaves a redirect, and a graphene layer has no chunks."""
+    pointers = (document.get(name) for name in ("redirect", "data_dir"))
+    return next((pointer for pointer in pointers if isinstance(pointer, str) and "://" in pointer), None)
 
 
 def is_volume(document: Mapping[str, Any]) -> bool:
