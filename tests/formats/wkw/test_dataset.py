@@ -232,8 +232,7 @@ def as_precomputed(folder, array, offset):
     [
         pytest.param("zarr3", as_zarr("cxyz", axes="zyxc", shard=16), CXYZ, id="as webKnossos writes it"),
         pytest.param("zarr", as_zarr("cxyz", version=2), None, id="no names at all"),
-        pytest.param("zarr", as_zarr("zyx", version=2), None, id="no names and no channels, version 2"),
-        pytest.param("zarr3", as_zarr("xyz"), None, id="no names and no channels, version 3"),
+        pytest.param("zarr3", as_zarr("xyz"), None, id="no names and no channels"),
         pytest.param("zarr3", as_zarr("zyx", axes="xyz"), None, id="dimension names only"),
         pytest.param("zarr3", as_zarr("zyx", axes="zyx"), {"x": 2, "y": 1, "z": 0}, id="axisOrder overrules names"),
         pytest.param("zarr", as_zarr("cxyz", version=2), {"x": 1, "y": 2, "z": 3}, id="axisOrder without c"),
@@ -277,6 +276,14 @@ def test_an_additional_axis_follows_z_within_its_bounds(tmp_path):
     write_dataset(tmp_path, layer | {"mags": [{"mag": 1, "axisOrder": {"x": 3, "y": 2, "z": 1}}]})
     assert_array_equal(read(tmp_path), array[..., 1:5])
     assert attributes(tmp_path)["axes"] == ["x", "y", "z", "t"]
+
+
+def test_without_an_axis_order_c_x_y_z_follow_the_additional_axes(tmp_path):
+    array = noise((5, 4, 3, 2, 6))
+    write_zarr(tmp_path / "a/1", np.einsum("xyzct->zyxct", array), chunk=4)
+    time = [{"name": "t", "index": 0, "bounds": [0, 6]}]
+    write_dataset(tmp_path, layer_entry("a", array.shape, dataFormat="zarr3", additionalAxes=time))
+    assert_array_equal(read(tmp_path, "a/c1/s0"), array[:, :, :, 1])
 
 
 @pytest.mark.parametrize("axis_order", [{"x": 0, "y": 0, "z": 1}, {"x": 0, "y": 1, "z": 7}, {"z": 0}, {"c": 3}])

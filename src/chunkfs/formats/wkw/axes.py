@@ -15,21 +15,18 @@ def name_axes(level: Level, axis_order: Mapping[str, int] | None, additional: Ma
     own = tuple(["c" if name.lower() == "channel" else name.lower() for name in level.axes or ()])
     if level.format in _FORMATS_WITH_FIXED_AXES or (not axis_order and {"x", "y"} <= set(own)):
         return own
-    if not axis_order and (additional or rank not in _DEFAULT_ORDERS):
-        raise SourceError(f'mag {level.name} has {rank} unnamed axes and no "axisOrder"')
-    positions = {**additional, **axis_order} if axis_order else _default_positions(level.format, rank)
+    if not axis_order:
+        free = [position for position in range(rank) if position not in additional.values()]
+        if len(free) not in _DEFAULT_ORDERS:
+            raise SourceError(f'mag {level.name} has {rank} unnamed axes and no "axisOrder"')
+        axis_order = dict(zip(_DEFAULT_ORDERS[len(free)], free, strict=True))
+    positions = {**additional, **axis_order}
 
     step = -1 if level.format.startswith("zarr") else 1  # a Zarr volume has its axes reversed
     names = _by_position(positions, own[::step], rank)
     if names is None:
         raise SourceError(f'"axisOrder" {positions} does not fit the {rank} axes of mag {level.name}')
     return names[::step]
-
-
-def _default_positions(format: str, rank: int) -> dict[str, int]:
-    """webKnossos reads Zarr 2 as z, y, x. Its Python library writes c, x, y, z, in either version."""
-    order = _DEFAULT_ORDERS[rank]
-    return {name: at for at, name in enumerate(order[::-1] if format == "zarr2" and rank < 4 else order)}
 
 
 def _by_position(positions: Mapping[str, int], own: tuple[str, ...], rank: int) -> tuple[str, ...] | None:
