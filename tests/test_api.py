@@ -14,9 +14,12 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
 
 import chunkfs
+from chunkfs.api import Options
+from chunkfs.cli.flags import TREE_OPTION_NAMES
 from support.n5 import set_attributes, write_n5
 from support.precomputed import create_precomputed, write_precomputed
 from support.readers import read_n5
+from support.servers import faulty_server
 from support.voxels import noise
 
 VOXELS = noise((21, 18, 10), "uint16")
@@ -100,8 +103,18 @@ def test_options_are_keywords_in_either_spelling(source):
             np.testing.assert_array_equal(tree.array("s0"), VOXELS[2:20, :, 3:])
     with pytest.raises(ValueError, match="block-size"):
         chunkfs.open(source, block_size=0)
-    with pytest.raises(TypeError, match="blocksize"):
-        chunkfs.open(source, blocksize=8)
+
+
+@pytest.mark.parametrize("keyword", ["blocksize", "shared", "mountpoint"])
+def test_other_keywords_are_refused(source, keyword):
+    with pytest.raises(TypeError, match=keyword):
+        chunkfs.open(source, **{keyword: "8"})
+    with pytest.raises(TypeError, match="shared"), chunkfs.mounted(source, shared=True):
+        pass
+
+
+def test_the_keywords_are_the_options_of_the_command_line():
+    assert Options.__optional_keys__ == set(TREE_OPTION_NAMES)
 
 
 def test_only_the_chunks_asked_for_are_read_and_damage_is_an_error(tmp_path):
@@ -125,9 +138,31 @@ def test_a_pickled_array_works_in_another_process_and_folder(source, monkeypatch
     np.testing.assert_array_equal(pickle.loads(done.stdout), VOXELS[3:])
 
 
+@pytest.mark.parametrize("read", ["array[16, 0, 0]", "tree.read_bytes('s0/2/0/0')[17]"])
+def test_a_forked_child_does_not_use_the_connections_of_its_parent(source, read):
+    script = f"""
+import os, sys, chunkfs
+with chunkfs.open(sys.argv[1], prefetch=False) as tree:
+    array = tree.array("s0")
+    array[0, 0, 0]
+    input("ready\\n")
+    if not os.fork():
+        print({read} % 256, flush=True)
+        os._exit(0)
+    os.wait()
+"""
+    with faulty_server(source) as server:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen([sys.executable, "-c", script, server.url], **pipes) as process:
+            process.stdout.readline()
+            inherited = server.connections
+            assert int(process.communicate("\n", timeout=60)[0]) == VOXELS[16, 0, 0] % 256
+        assert server.connections > inherited
+
+
 def test_a_copy_refuses_a_source_that_has_changed_shape(tmp_path):
     with chunkfs.open(write_n5(tmp_path, VOXELS)) as tree:
-        array = copy.copy(tree.array())
+        array = copy.deepcopy(tree.array())
     set_attributes(tmp_path, {"dimensions": [8, 8, 8]})
     with pytest.raises(chunkfs.SourceError, match="changed"):
         array[0]

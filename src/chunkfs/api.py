@@ -45,7 +45,7 @@ class Options(TypedDict, total=False):
 
 def open(source: Source, **options: Unpack[Options]) -> "Tree":
     """The N5 tree of a path or URL, without FUSE. Reads metadata only."""
-    return Tree(view.Tree(TreeSpec.of(source, **options)))
+    return Tree(_Handle(_spec(source, options)))
 
 
 @contextmanager
@@ -53,31 +53,59 @@ def mounted(source: Source, mountpoint: Source | None = None, **options: Unpack[
     """Mount for the length of a `with` block, by default in a temporary folder."""
     from chunkfs.mount.temporary import temporary_mount
 
-    with temporary_mount(TreeSpec.of(source, **options), mountpoint) as mount:
+    with temporary_mount(_spec(source, options), mountpoint) as mount:
         yield mount.path
+
+
+def _spec(source: Source, options: Options) -> TreeSpec:
+    if unknown := options.keys() - Options.__optional_keys__:  # TreeSpec also takes what only the commands may set
+        raise TypeError(f"unknown option {min(unknown)!r}")
+    return TreeSpec.of(source, **options)
+
+
+class _Handle:
+    """An open tree, which only the process that opened it may use. Others open the source for themselves.
+
+    A forked child inherits the connections, on which it would read the answers to another process's requests.
+    """
+
+    def __init__(self, spec: TreeSpec) -> None:
+        self._spec = spec
+        self._trees = {os.getpid(): view.Tree(spec)}
+
+    @property
+    def tree(self) -> view.Tree:
+        return self._trees.get(os.getpid()) or view.shared_tree(self._spec)
+
+    def close(self) -> None:
+        if own := self._trees.get(os.getpid()):
+            own.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_trees": {}}
 
 
 class Tree:
     """Made by `chunkfs.open`. Thread-safe. An absent path raises FileNotFoundError, and damage SourceError."""
 
-    def __init__(self, tree: view.Tree) -> None:
-        self._tree = tree
+    def __init__(self, handle: _Handle) -> None:
+        self._handle = handle
 
     def listdir(self, path: str = "") -> list[str]:
         """The names in a folder."""
-        return [child.name for child in self._tree.children(path)]
+        return [child.name for child in self._handle.tree.children(path)]
 
     def read_bytes(self, path: str) -> bytes:
         """A file, exactly as a mount would show it."""
-        return self._tree.read_bytes(path)
+        return self._handle.tree.read_bytes(path)
 
     def array(self, path: str = "") -> "Array":
         """The dataset at `path`. Nothing is decoded until it is sliced."""
-        return Array(self._tree, path)
+        return Array(self._handle, path)
 
     def close(self) -> None:
         """Release the cache, threads and connections."""
-        self._tree.close()
+        self._handle.close()
 
     def __enter__(self) -> Self:
         return self
@@ -89,13 +117,12 @@ class Tree:
 class Array:
     """A lazy, read-only array in N5 axis order (x first). Picklable: the copy opens the source where it is used."""
 
-    def __init__(self, tree: view.Tree, path: str) -> None:
-        layout = tree.dataset(path).dataset.layout
+    def __init__(self, handle: _Handle, path: str) -> None:
+        layout = handle.tree.dataset(path).dataset.layout
         self.shape: tuple[int, ...] = layout.dimensions
         self.chunks: tuple[int, ...] = layout.block_size
         self.dtype: np.dtype[Any] = layout.component.dtype.newbyteorder("=")
-        self._tree: view.Tree | None = tree
-        self._spec = tree.spec
+        self._handle = handle
         self._path = path
 
     @property
@@ -115,8 +142,7 @@ class Array:
     def __getitem__(self, key: Any) -> Any:
         """Integers, slices, `...` and None, as in NumPy. Absent chunks read as zeros."""
         ranges, finish = _parse_key(key, self.shape)
-        tree = self._tree or view.shared_tree(self._spec)
-        dataset = tree.dataset(self._path).dataset
+        dataset = self._handle.tree.dataset(self._path).dataset
         if (dataset.layout.dimensions, dataset.dtype.name) != (self.shape, self.dtype.name):
             raise SourceChangedError("its shape or type has changed since this array was opened", self._path)
         return read_region(dataset, ranges)[finish]
@@ -125,9 +151,6 @@ class Array:
         if copy is False:
             raise ValueError("the voxels must be decoded, so there is no array without a copy")
         return np.asarray(self[...], dtype)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_tree": None}
 
 
 def _parse_key(key: Any, shape: tuple[int, ...]) -> tuple[list[range], tuple[Any, ...]]:

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import sys
 from urllib.parse import parse_qs, parse_qsl, quote
 
@@ -210,6 +211,15 @@ def test_the_machine_is_asked_for_its_role_only_with_signed(faulty, connect, tmp
         with pytest.raises(AccessDeniedError, match="--signed found no credentials"):
             (connect("s3://bucket", endpoint=faulty.url, signed=True) / "file").stat()
         assert machine.log != []
+
+
+def test_signing_after_a_fork_is_refused_rather_than_left_to_hang(faulty, connect, monkeypatch):
+    connect("s3://bucket", endpoint=faulty.url, signed=True)
+    child = os.getpid() + 1
+    monkeypatch.setattr(os, "getpid", lambda: child)
+    with pytest.raises(SourceError, match=r's3://bucket/: .* "spawn"'):
+        connect("s3://bucket", endpoint=faulty.url, signed=True)
+    assert (connect("s3://bucket", endpoint=faulty.url) / "file").is_file()
 
 
 def test_a_refused_signature_is_not_quoted(faulty, connect, caplog):

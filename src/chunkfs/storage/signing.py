@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from importlib.util import find_spec
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 from urllib.parse import urlsplit
 
 from chunkfs.errors import AccessDeniedError, SourceError, UnlistableError
@@ -27,7 +27,12 @@ _READ_ONLY = "https://www.googleapis.com/auth/devstorage.read_only"
 
 
 class S3Signer:
+    _process: ClassVar[int | None] = None  # the one in which obstore started its threads
+
     def __init__(self, bucket: str, endpoint: str, region: str, timeout: float) -> None:
+        if S3Signer._process not in (None, os.getpid()):  # obstore would wait for those threads for ever
+            raise SourceError('signed access to S3 does not survive a fork; start processes with the method "spawn"')
+        S3Signer._process = os.getpid()
         try:
             from obstore.store import S3Store
         except ImportError:
