@@ -2,12 +2,14 @@ import os
 import signal
 import struct
 import subprocess
+import threading
 
 import pytest
 
 from support.commands import invoke
 from support.mounts import CHUNKFS
 from support.precomputed import create_precomputed, write_precomputed
+from support.servers import faulty_server
 from support.terminal import on_terminal
 from support.voxels import noise
 
@@ -70,3 +72,35 @@ def test_a_closed_pipe_ends_a_command_quietly(tmp_path, arguments):
     with open(writer, "wb") as pipe:
         done = subprocess.run([CHUNKFS, arguments[0], tmp_path, *arguments[1:]], stdout=pipe, stderr=subprocess.PIPE)
     assert (done.returncode, done.stderr) == (128 + signal.SIGPIPE, b"")
+
+
+@pytest.mark.parametrize("arguments", [["verify"], ["export", "out"], ["preview", "-o", "out.png"]])
+def test_ctrl_c_does_not_wait_for_a_stalled_server(source, arguments):
+    arrived = threading.Event()
+    with faulty_server(source) as server:
+        server.fault = lambda each: each.method == "GET" and "_16-32" in each.path and (arrived.set(), server.stall())
+        command = [CHUNKFS, arguments[0], server.url, *arguments[1:], "--timeout", "100"]
+        with subprocess.Popen(command, cwd=source.parent, stderr=subprocess.PIPE, preexec_fn=heed_ctrl_c) as process:
+            try:
+                assert arrived.wait(60)
+                process.send_signal(signal.SIGINT)
+                assert (process.communicate(timeout=30)[1].strip(), process.returncode) == (b"", 130)
+            finally:
+                process.kill()
+
+
+def heed_ctrl_c():
+    """Even where the tests themselves run in the background."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def test_closed_standard_streams_are_no_error(source):
+    subprocess.run(["sh", "-c", '"$0" export em out <&- >&- 2>&-', CHUNKFS], cwd=source.parent, check=True)
+    assert (source.parent / "out/attributes.json").exists()
+
+
+def test_debug_adds_the_traceback_and_keeps_the_exit_code(source):
+    done = subprocess.run([CHUNKFS, "info", source, "--crop", "5:1", "--debug"], capture_output=True, text=True)
+    assert done.returncode == 2
+    assert done.stderr.startswith("Traceback")
+    assert done.stderr.splitlines()[-1].startswith("chunkfs: --crop is empty")

@@ -4,11 +4,13 @@ import logging
 import os
 import signal
 import sys
+import traceback
 from typing import NoReturn
 
 import click
 
 from chunkfs.cli import converting, inspecting, mounting, serving
+from chunkfs.cli.ending import INTERRUPTED
 from chunkfs.cli.flags import debug_flag, is_debugging
 from chunkfs.errors import ChunkfsError, FuseUnavailableError, OptionError, printable
 
@@ -38,6 +40,9 @@ for _command in (*mounting.COMMANDS, *inspecting.COMMANDS, *converting.COMMANDS,
 
 
 def main() -> NoReturn:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # closed by the caller, so a file that we write could take its descriptor
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     arguments = sys.argv[1:]
     # For an fstab line, mount(8) runs `chunkfs SOURCE MOUNTPOINT -o OPTIONS`.
     if arguments[2:3] == ["-o"] and arguments[0] not in chunkfs.commands and not arguments[0].startswith("-"):
@@ -51,13 +56,13 @@ def main() -> NoReturn:
         error.show()
         code = error.exit_code
     except (click.Abort, KeyboardInterrupt):
-        code = 128 + signal.SIGINT
+        code = INTERRUPTED
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         code = 128 + signal.SIGPIPE
     except Exception as error:
         if is_debugging():
-            raise
+            traceback.print_exc()
         click.echo(f"chunkfs: {printable(_message(error))}", err=True)
         code = 3 if isinstance(error, FuseUnavailableError) else 2 if isinstance(error, OptionError) else 1
     sys.exit(code or 0)

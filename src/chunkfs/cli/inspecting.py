@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from chunkfs.cli.ending import prompt_interrupts
 from chunkfs.cli.flags import source_command
 from chunkfs.cli.output import say, write, write_text
 from chunkfs.errors import OptionError, printable
@@ -27,7 +28,7 @@ def open_tree(spec: TreeSpec, quiet: bool = False) -> Iterator["Tree"]:
 
     tree.log.disabled = quiet
     try:
-        with closing(tree.Tree(spec)) as opened:
+        with prompt_interrupts(), closing(tree.Tree(spec)) as opened:
             yield opened
     finally:
         tree.log.disabled = False

@@ -1,13 +1,12 @@
 """serve."""
 
 import logging
-import os
-import threading
 from contextlib import closing
 from dataclasses import replace
 
 import click
 
+from chunkfs.cli.ending import exit_soon
 from chunkfs.cli.flags import source_command
 from chunkfs.options import TreeSpec
 from chunkfs.tuning import tune_process
@@ -43,10 +42,7 @@ def serve(spec: TreeSpec, host: str, port: int, origins: tuple[str, ...], hosts:
             log.warning("listening on %s: anyone who can reach this machine can read the tree", host)
         link = neuroglancer_link(tree, server.url) or "found no volume that it can show near the top of the tree"
         server.run(tree, lambda: click.echo(f"Serving at {server.url} (Ctrl-C stops)\nNeuroglancer: {link}"))
-    # Python would wait for a request that hangs on a stalled source.
-    watchdog = threading.Timer(1, os._exit, [0])
-    watchdog.daemon = True
-    watchdog.start()
+    exit_soon(0)
 
 
 COMMANDS = (serve,)
