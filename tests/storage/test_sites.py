@@ -58,3 +58,10 @@ def test_an_endpoint_serves_only_the_cloud_of_the_source(faulty, connect, tmp_pa
         monkeypatch.setitem(ENDPOINTS, "gs", google.url)
         assert connect("s3://other", endpoint=faulty.url).follow("gs://data/file").is_file()
     assert faulty.log == []
+
+
+def test_metadata_cannot_send_a_google_token_to_an_endpoint_that_may_be_for_s3(faulty, connect, tmp_path):
+    for source in (tmp_path, faulty.url):
+        with pytest.raises(AccessDeniedError, match=r"gs://data/file: .*AWS_ENDPOINT_URL"):
+            connect(source, endpoint=faulty.url, signed=True, allow_outside=True).follow("gs://data/file")
+        assert connect(source, endpoint=faulty.url, allow_outside=True).follow("gs://data/file").is_file()

@@ -67,5 +67,11 @@ class Sites:
         from chunkfs.storage.bucket import BucketStore
 
         # An endpoint given for one cloud must not receive the other's credentials.
-        other_cloud = self._home is not None and self._home.scheme in {*BUCKET_SCHEMES} - {site.scheme}
-        return BucketStore(self, site, root, None if other_cloud else self.access.endpoint)
+        cloud = self._home.scheme if self._home is not None and self._home.scheme in BUCKET_SCHEMES else None
+        endpoint = self.access.endpoint if cloud in (None, site.scheme) else None
+        if endpoint and cloud is None and site.scheme == "gs" and self.access.signed:
+            raise AccessDeniedError(
+                "your Google token goes to an --endpoint only if SOURCE itself is gs://;"
+                " if that server is for s3://, name it in AWS_ENDPOINT_URL instead"
+            )
+        return BucketStore(self, site, root, endpoint)
