@@ -16,6 +16,9 @@ ORIGINS = ("data", "zero")
 CHANNELS = ("split", "axis")
 DIALECTS = ("all", "n5-viewer", "bigcat", "cosem")
 
+_MOST_THREADS = 4096
+_MOST_SECONDS = 1_000_000  # well below what a socket or a lock refuses to wait for
+
 Range = tuple[int | None, int | None]
 
 
@@ -69,11 +72,11 @@ class AccessOptions:
     def __post_init__(self) -> None:
         _parse(self, "cache_size", _byte_count, "a size such as 64M or 2G")
         _parse(self, "ttl", _seconds, "a number of seconds, 0 or more")
-        _parse(self, "threads", _positive, "a whole number above 0")
+        _parse(self, "threads", _thread_count, f"a whole number from 1 to {_MOST_THREADS}")
         _parse(self, "endpoint", _text, "a URL")
         for name in ("prefetch", "allow_outside", "signed", "forbidden_is_absent"):
-            _parse(self, name, _switch, "true or false")
-        _parse(self, "timeout", _length, "a number of seconds above 0")
+            object.__setattr__(self, name, parse_switch(name, getattr(self, name)))
+        _parse(self, "timeout", _wait, f"a number of seconds above 0 and up to {_MOST_SECONDS}")
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,13 @@ def is_url(source: str) -> bool:
     return re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", source) is not None
 
 
+def parse_switch(name: str, value: object) -> bool:
+    words = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+    if str(value).lower() not in words:
+        raise OptionError(f"--{name.replace('_', '-')} must be true or false, not {value!r}")
+    return words[str(value).lower()]
+
+
 def _parse(options: object, name: str, parse: Callable[[Any], object], expected: str) -> None:
     value = getattr(options, name)
     if value is not None:
@@ -138,12 +148,20 @@ def _positive(value: Any) -> int:
     return _require(_whole(value), _whole(value) > 0)
 
 
+def _thread_count(value: Any) -> int:
+    return _require(_positive(value), _whole(value) <= _MOST_THREADS)
+
+
 def _label(value: Any) -> int:
     return _require(_whole(value), 0 <= _whole(value) < 1 << 64)
 
 
 def _length(value: Any) -> float:
     return _require(float(value), 0 < float(value) < math.inf)
+
+
+def _wait(value: Any) -> float:
+    return _require(_length(value), float(value) <= _MOST_SECONDS)
 
 
 def _seconds(value: Any) -> float:
@@ -173,11 +191,6 @@ def _dtype_name(value: Any) -> str:
     import numpy as np
 
     return _require(str(np.dtype(value).str), np.dtype(value).names is None)
-
-
-def _switch(value: Any) -> bool:
-    words = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-    return words[_require(str(value).lower(), str(value).lower() in words)]
 
 
 def _text(value: Any) -> str:

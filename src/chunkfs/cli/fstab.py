@@ -6,9 +6,10 @@ from typing import Any
 
 from chunkfs.cli.flags import TREE_OPTION_NAMES, TREE_OPTIONS
 from chunkfs.errors import OptionError
+from chunkfs.options import parse_switch
 
 _OURS = frozenset({*TREE_OPTION_NAMES, "libfuse", "log_file"})
-_SWITCHES = frozenset(option.name for option in TREE_OPTIONS if option.is_flag)
+_SWITCHES = frozenset({"no_prefetch", "allow_other", *(option.name for option in TREE_OPTIONS if option.is_flag)})
 # For mount(8) itself, or overruled: a mount is always ro, nosuid and nodev.
 _IGNORED = re.compile(
     r"defaults|r[ow]|(no)?(auto|user|dev|suid|fail)|\w*[ay]time|users|owner|group|_netdev|(x-|comment=|user=).*|"
@@ -23,12 +24,15 @@ def split_options(lists: Iterable[str]) -> tuple[dict[str, Any], list[str]]:
     for item in re.split(r",(?![-\d:.])", ",".join(lists)):
         name, has_value, value = item.partition("=")
         name = name.replace("-", "_")
-        if name == "no_prefetch":
-            ours["prefetch"] = False
+        if name in _SWITCHES:
+            is_on = parse_switch(name, value) if has_value else True
+            ours |= {"prefetch": not is_on} if name == "no_prefetch" else {name: is_on}
         elif name in _OURS:
-            if not has_value and name not in _SWITCHES:
+            if not has_value:
                 raise OptionError(f"-o {name} needs a value, as in {name}=...")
-            ours[name] = value if has_value else True
+            ours[name] = value
         elif not _IGNORED.fullmatch(item):
             others.append(item)
+    if ours.pop("allow_other", False):
+        others.append("allow_other")
     return ours, others
