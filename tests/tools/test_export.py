@@ -28,6 +28,7 @@ from support.zarrs import write_zarr
 
 VOXELS = noise((40, 33, 20), "uint16")
 
+LZ4_JARS = "/usr/share/java/lz4-java.jar:/usr/lib/java/lz4-java.jar"  # Debian's and Fedora's; Java skips the absent one
 READ_LZ4 = """
 public class Read {
     public static void main(String[] files) throws Exception {
@@ -81,7 +82,7 @@ def test_java_reads_exported_lz4(tmp_path, dest):
     voxels = np.concatenate([labels((32, 32, 32)), noise((32, 32, 32), "uint64")])  # packed and stored segments
     invoke("export", write_precomputed(tmp_path / "em", voxels, chunk=(32, 32, 32)), dest, "--compression", "lz4")
     (tmp_path / "Read.java").write_text(READ_LZ4)
-    java = ["java", "-cp", "/usr/share/java/lz4-java.jar", tmp_path / "Read.java", dest / "s0/0/0/0", dest / "s0/1/0/0"]
+    java = ["java", "-cp", LZ4_JARS, tmp_path / "Read.java", dest / "s0/0/0/0", dest / "s0/1/0/0"]
     expected = b"".join(half.astype(">u8").tobytes("F") for half in np.split(voxels, 2))
     assert subprocess.run(java, capture_output=True, check=True).stdout == expected
     assert json.loads((dest / "s0/attributes.json").read_text())["compression"] == {"type": "lz4", "blockSize": 65536}
@@ -274,6 +275,22 @@ def test_nothing_is_written_inside_the_source(source, tmp_path):
         assert "inside the source" in invoke("export", given_source, dest, code=2).err
     assert sorted(os.listdir(source)) == ["8_8_8", "info"]
     invoke("export", write_b2nd(tmp_path / "a.b2nd", VOXELS, chunk=(40, 33, 20)), tmp_path / "beside.n5")
+
+
+def test_nothing_is_written_through_a_link_in_the_source(source, tmp_path):
+    layer = write_layer(tmp_path / "wk", "color", VOXELS)
+    write_dataset(tmp_path / "wk", layer)
+    for inner in (source / "8_8_8", tmp_path / "wk/color"):
+        inner.symlink_to(inner.rename(tmp_path / inner.name))
+    before = files_in(tmp_path)
+    for command in [
+        ("export", source, source / "8_8_8/out"),
+        ("preview", source, "-o", source / "8_8_8/0-16_0-16_0-16"),
+        ("export", tmp_path / "wk", tmp_path / "color/out", "--path", "color/s0"),
+        ("preview", tmp_path / "wk", "-o", tmp_path / "color/1/header.wkw"),
+    ]:
+        assert "inside the source" in invoke(*command, code=2).err
+    assert files_in(tmp_path) == before
 
 
 def test_a_second_export_to_one_place_is_refused(source, dest):

@@ -131,8 +131,8 @@ def preview(spec: TreeSpec, path: str, output: str, size: int, at: str | None, l
     except ValueError:
         raise OptionError(f"--at must be X,Y,Z, in whole numbers, not {at!r}") from None
     with open_tree(spec) as tree:
-        target = None if output == "-" else output_path(tree, output)
         png, slices = draw(tree, path, size, point, labels)
+        target = None if output == "-" else output_path(tree, output, [slices.path])
     if not slices.has_data:
         logging.getLogger("chunkfs").warning("found no data to show%s", "" if at else "; --at chooses the place")
     if target is None:

@@ -10,7 +10,7 @@ from chunkfs.view.tree import Tree
 
 
 def output_path(tree: Tree, target: str, folders: Iterable[str] = ()) -> str:
-    """The real path of `target`, unless that is in the source, or where a link among the tree's `folders` leads."""
+    """The real path of `target`, unless that is in the source, or where a link on the way to `folders` leads."""
     if not target or is_url(target):
         raise OptionError("the output must be a local path")
     real = Path(os.path.realpath(target))
@@ -22,8 +22,10 @@ def output_path(tree: Tree, target: str, folders: Iterable[str] = ()) -> str:
     stands_alone = tree.folder("").format == "blosc2" or (name.endswith(".wkw") and name != "header.wkw")
     if os.path.isfile(source) and not stands_alone:
         source = os.path.dirname(os.path.realpath(source))
-    above = {_identity(folder) for folder in (real, *real.parents)} - {None}  # not by name, which a bind mount changes
-    if any(_identity(Path(source, folder)) in above for folder in ("", *folders)):
+    # By identity, since a bind mount changes the name. Also as typed, since a folder of the source may be a link.
+    above = set(map(_identity, (real, *real.parents, *Path(os.path.abspath(target)).parents))) - {None}
+    inner = {Path(), *(step for folder in folders for step in (Path(folder), *Path(folder).parents))}
+    if any(_identity(source / folder) in above for folder in inner):
         raise OptionError(f"{target} lies inside the source, which chunkfs never writes; choose another place")
     return str(real)
 
