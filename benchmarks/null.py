@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 from chunkfs.mount import adapter, libfuse
+from chunkfs.mount.session import Session
 
 
 class Null(adapter.Filesystem):
@@ -21,7 +22,6 @@ class Null(adapter.Filesystem):
         return self._attributes if path.endswith(b"json") else self._chunk if path.count(b"/") == 3 else b""
 
     def getattr(self, path: bytes, result: Any, info: Any = None) -> int:
-        self._keep_thread()
         size = result[0].st_size = len(self._content(path))
         result[0].st_mode = (stat.S_IFREG if size else stat.S_IFDIR) | 0o555
         return 0
@@ -34,9 +34,12 @@ class Null(adapter.Filesystem):
         ctypes.memmove(buffer, data, len(data))
         return len(data)
 
+    def decoding_threads(self) -> int:
+        return 1
+
     def release(self, path: Any, info: Any) -> int:
         return 0
 
 
 if __name__ == "__main__":
-    adapter.serve(Null(int(sys.argv[2])), sys.argv[1], libfuse.find(3), "null", 30, [])
+    adapter.serve(Null(int(sys.argv[2])), Session(*libfuse.find(3)), sys.argv[1], "null", 30, [])

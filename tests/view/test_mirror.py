@@ -44,7 +44,7 @@ def test_ten_thousand_containers_are_not_opened_until_entered(tmp_path, monkeypa
     opened, read = [], LocalStore.read
     monkeypatch.setattr(LocalStore, "read", lambda store, key, *rest: opened.append(key) or read(store, key, *rest))
     with chunkfs.open(tmp_path) as tree:
-        assert all(tree._tree.lookup(name) for name in tree.listdir())
+        assert all(tree._handle.tree.lookup(name) for name in tree.listdir())
         assert len(tree.listdir()) == 10_001
         assert opened == []
         assert tree.array("777").shape == ARRAY.shape

@@ -1,5 +1,6 @@
 import itertools
 import random
+import time
 
 import numpy as np
 import pytest
@@ -58,7 +59,7 @@ def test_chunks_ahead_are_decoded_once_and_their_damage_is_left_for_the_reader(t
     write_n5(tmp_path, array)
     (tmp_path / "12").write_bytes(b"")
     with chunkfs.open(tmp_path, prefetch=prefetch) as tree:
-        decoder = tree._tree.decoder
+        decoder = tree._handle.tree.decoder
         for index in range(40):
             if index == 12:
                 with pytest.raises(chunkfs.SourceError, match="12"):
@@ -67,7 +68,7 @@ def test_chunks_ahead_are_decoded_once_and_their_damage_is_left_for_the_reader(t
                 assert tree.read_bytes(str(index))[8:] == array[8 * index : 8 * index + 8].tobytes()
             if index == 6:
                 eventually(lambda: decoder.decoded > 7 if prefetch else decoder.decoded == 7)
-        assert (decoder.decoded, tree._tree.errors) == (39, 0)
+        assert (decoder.decoded, tree._handle.tree.errors) == (39, 0)
 
 
 def test_the_cpu_allowance_of_a_job_or_of_its_parent_group_is_found(tmp_path):
@@ -76,3 +77,13 @@ def test_the_cpu_allowance_of_a_job_or_of_its_parent_group_is_found(tmp_path):
     (tmp_path / "job/step/cpu.max").write_text("max 100000\n")
     (tmp_path / "membership").write_text("0::/job/step\n")
     assert list(cgroup_quotas(str(tmp_path), str(tmp_path / "membership"))) == [3]
+
+
+def test_nothing_is_decoded_ahead_of_readers_that_already_use_every_processor(tmp_path):
+    write_n5(tmp_path, noise(8 * 200))
+    with chunkfs.open(tmp_path, threads=2) as tree:
+        for first in range(0, 100, 4):
+            for content in [tree._handle.tree.file(str(index)).open() for index in range(first, first + 4)]:
+                content.read(0, 16)
+        time.sleep(0.1)  # lets a wrongly started prefetch show
+        assert tree._handle.tree.decoder.decoded == 100

@@ -65,7 +65,7 @@ def assert_tree(tree, path, expected, is_sparse=True):
     leaves = [(leaf, "/".join([path, *map(str, leaf)])) for leaf in np.ndindex(*grid[:-1])]
     listed = [(*leaf, int(name)) for leaf, at in leaves for name in tree.listdir(at) if name != "attributes.json"]
     assert listed == stored if is_sparse else set(listed) >= set(stored)
-    assert sorted(cell for batch in tree._tree.dataset(path).dataset.scan() for cell in batch) == listed
+    assert sorted(cell for batch in tree._handle.tree.dataset(path).dataset.scan() for cell in batch) == listed
 
 
 @settings(max_examples=80)
@@ -113,7 +113,7 @@ def test_what_lies_before_an_origin_on_the_chunk_grid_is_absent(tmp_path, crop):
     write_precomputed(tmp_path, array, chunk=(8, 8, 8), offset=(16, 16, 16), sharding=sharding_spec())
     expected = np.pad(array[8:, 8:, 8:], (24, 0)) if crop else np.pad(array, (16, 0))
     with chunkfs.open(tmp_path, origin="zero", crop=crop) as tree:
-        assert tree._tree.dataset("s0").dataset.geometry.is_direct
+        assert tree._handle.tree.dataset("s0").dataset.geometry.is_direct
         assert_tree(tree, "s0", expected)
 
 
@@ -121,7 +121,7 @@ def test_a_source_chunk_larger_than_the_cache_is_still_decoded_once(tmp_path):
     write_n5(tmp_path, noise((64, 64, 64)), chunk=64)
     with chunkfs.open(tmp_path, block_size=16, cache_size="100K") as tree:
         read_tree(tree, "")
-        assert tree._tree.decoder.decoded == 1
+        assert tree._handle.tree.decoder.decoded == 1
 
 
 def test_listing_a_vast_filled_array_does_not_walk_its_cells(tmp_path):
@@ -147,7 +147,7 @@ def test_a_sweep_decodes_each_source_chunk_once(tmp_path, options):
     with chunkfs.open(tmp_path, **options) as tree:
         read_tree(tree, "c0/s0")
         read_tree(tree, "c1/s0")
-        assert tree._tree.decoder.decoded == 8
+        assert tree._handle.tree.decoder.decoded == 8
 
 
 def test_a_chunk_of_256_mebibytes_split_into_small_ones_is_decoded_once(tmp_path):
@@ -157,7 +157,7 @@ def test_a_chunk_of_256_mebibytes_split_into_small_ones_is_decoded_once(tmp_path
     source[1000, 500, 400] = 7
     with chunkfs.open(tmp_path / "large.b2nd", block_size=64) as tree:
         assert sum(int(tree.array("s0")[:, :, z : z + 64].sum()) for z in range(0, 1024, 64)) == 7
-        assert tree._tree.decoder.decoded == 1
+        assert tree._handle.tree.decoder.decoded == 1
 
 
 def test_one_damaged_source_chunk_fails_the_chunk_over_it(tmp_path):

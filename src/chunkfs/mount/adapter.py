@@ -11,14 +11,15 @@ import importlib
 import logging
 import os
 import stat
-import threading
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 from chunkfs.errors import AccessDeniedError, ChunkfsError, SourceChangedError, printable
+from chunkfs.mount.crew import MOST_THREADS, Crew
 from chunkfs.mount.files import LookAgainError, OpenFiles, Pages
 from chunkfs.mount.pruning import Pruner
+from chunkfs.mount.session import Session
 from chunkfs.mount.status import STATUS_FILE
 from chunkfs.view.entries import FileEntry
 from chunkfs.view.tree import Tree
@@ -31,9 +32,6 @@ _STATUS_SIZE = 16 << 10
 _STATUS_HANDLE = 0
 _Window = ctypes.c_ubyte * (1 << 30)  # laid over a reply buffer of any size
 
-# A request that waits for a slow source holds a thread and a slot, and the defaults (10 and 12) soon run out.
-_MOST_REQUESTS = 128
-
 
 class Filesystem:
     """The callbacks. Each returns 0, a byte count or a negated errno, and never raises."""
@@ -45,11 +43,8 @@ class Filesystem:
         self._status = status
         self._on_ready = on_ready
         self._owner = os.getuid(), os.getgid()
-        self._thread = threading.local()
-        self._kept_threads = 0
 
     def getattr(self, path: bytes, result: Any, info: Any = None) -> int:
-        self._keep_thread()
         try:
             entry = self._files.stat(os.fsdecode(path)[1:])
         except Exception as error:
@@ -88,7 +83,6 @@ class Filesystem:
         return 0
 
     def read(self, path: bytes | None, buffer: Any, size: int, offset: int, info: Any) -> int:
-        self._keep_thread()
         handle, done = info[0].fh, 0
         try:
             if handle == _STATUS_HANDLE:
@@ -124,6 +118,9 @@ class Filesystem:
     def init(self) -> None:
         self._on_ready()
 
+    def decoding_threads(self) -> int:
+        return self._tree.decoder.useful_threads
+
     def _fail(self, error: Exception) -> int:
         """Never ENOENT: readers take that for an empty chunk."""
         if not isinstance(error, ChunkfsError):
@@ -134,20 +131,10 @@ class Filesystem:
             return -errno.EACCES
         return -errno.ESTALE if isinstance(error, SourceChangedError) else -errno.EIO
 
-    def _keep_thread(self) -> None:
-        """Stop Python from building and tearing down its state for libfuse's thread on every request."""
-        # The state outlives a thread that libfuse ends, so only so many are kept.
-        if not self._thread.__dict__ and self._kept_threads < 4 * _MOST_REQUESTS:
-            self._thread.is_kept = True
-            self._kept_threads += 1
-            ctypes.pythonapi.PyGILState_Ensure()
 
-
-def serve(
-    filesystem: Filesystem, mountpoint: str, libfuse: tuple[int, str], name: str, ttl: float, options: list[str]
-) -> None:
-    """Mount, and answer requests until unmounted. Raises RuntimeError if libfuse fails, which says why on stderr."""
-    version, os.environ["FUSE_LIBRARY_PATH"] = libfuse
+def serve(filesystem: Filesystem, session: Session, mountpoint: str, name: str, ttl: float, options: list[str]) -> None:
+    """Mount, and answer requests until unmounted. If libfuse fails, it says why on stderr, and `init` is not called."""
+    version, os.environ["FUSE_LIBRARY_PATH"] = session.version, session.library_name
     binding = importlib.import_module("mfusepy" if version == 3 else "fuse")
 
     def readdir(path: bytes, buffer: Any, fill: Any, *unused: Any) -> int:
@@ -160,7 +147,7 @@ def serve(
 
     def init(connection: Any, *config: Any) -> None:
         if version == 3:
-            connection[0].max_background = connection[0].congestion_threshold = _MOST_REQUESTS
+            connection[0].max_background = connection[0].congestion_threshold = MOST_THREADS
         filesystem.init()
 
     suffix = "_fuse_3" if version == 3 else ""
@@ -176,18 +163,17 @@ def serve(
     driver = type("Driver", (binding.FUSE,), {name: staticmethod(call) for name, call in callbacks.items()})
     wanted = SimpleNamespace(use_ns=True, getattr=True, open=True, read=True, release=True, readdir=True, init=True)
 
-    options = ["ro", "nosuid", "nodev", "subtype=chunkfs", *options]
-    options += [f"{kind}_timeout={ttl:f}" for kind in ("attr", "entry", "negative")]
-    if version == 2:
-        options += [f"max_background={_MOST_REQUESTS}", f"congestion_threshold={_MOST_REQUESTS}"]
-    else:
-        options += [f"max_idle_threads={_MOST_REQUESTS}"]
-        options += [f"max_threads={_MOST_REQUESTS}"] if binding.fuse_version_minor >= 12 else []
     label = printable(name)[:255].replace("\\", "\\\\").replace(",", "\\,")  # one option, whatever the source's name
-    given = {_raw(",".join(options)): True}  # as one keyword, so that none can be taken for the binding's own
-    driver(wanted, _raw(mountpoint), encoding="latin-1", foreground=True, fsname=_raw(label), **given)
+    options = ["ro", "nosuid", "nodev", "subtype=chunkfs", f"fsname={label}", *options]
+    options += [f"{kind}_timeout={ttl:f}" for kind in ("attr", "entry", "negative")]
+    if version == 2:  # by default the kernel has 12 reads in flight, and a few stalled ones would use those up
+        options += [f"max_background={MOST_THREADS}", f"congestion_threshold={MOST_THREADS}"]
 
+    def main(count: int, words: object, operations: object, size: int, data: None) -> int:
+        if session.mount(mountpoint, options, operations, size):
+            Crew(session, filesystem.decoding_threads).run()
+        return 0
 
-def _raw(text: str) -> str:
-    """The bindings encode strictly. Through Latin-1, any bytes pass unchanged."""
-    return os.fsencode(text).decode("latin-1")
+    # The binding builds the table of callbacks and hands it to libfuse's main loop, whose place we take.
+    (binding if version == 3 else binding._libfuse).fuse_main_real = main  # type: ignore[union-attr]
+    driver(wanted, "")

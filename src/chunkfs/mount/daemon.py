@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, BinaryIO, NoReturn
 from chunkfs.errors import ChunkfsError, FuseUnavailableError, MountError, OptionError
 from chunkfs.mount import libfuse
 from chunkfs.mount.pruning import Pruner
+from chunkfs.mount.session import Session
 from chunkfs.mount.settings import MountSettings
 from chunkfs.mount.table import Mount, mount_at
 from chunkfs.options import TreeSpec
@@ -48,7 +49,7 @@ class Daemon:
         # Before any thread starts, so that all inherit it. libfuse's own handlers would wait for stalled reads.
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS | _IGNORED_SIGNALS)
         threading.Thread(target=self._await_signal, daemon=True).start()
-        library = libfuse.find(self._settings.libfuse)
+        session = Session(*libfuse.find(self._settings.libfuse))
         tune_process()
 
         from chunkfs.mount import adapter
@@ -65,14 +66,13 @@ class Daemon:
             sys.stderr.write(complaints.end())
             self._mount = mount_at(self._settings.mountpoint)
             self._settled.release()
-            log.info("mounted %r at %r with libfuse %d", source, self._settings.mountpoint, library[0])
+            log.info("mounted %r at %r with libfuse %d", source, self._settings.mountpoint, session.version)
             self._on_ready()
 
-        pruner = Pruner(self._settings.mountpoint, library)
-        filesystem = adapter.Filesystem(tree, pruner, lambda: self._status(tree, source, library[0]), on_ready)
-        with contextlib.suppress(RuntimeError):
-            options = list(self._settings.fuse_options)
-            adapter.serve(filesystem, self._settings.mountpoint, library, source, self._spec.access.ttl / 2, options)
+        pruner = Pruner(self._settings.mountpoint, session)
+        filesystem = adapter.Filesystem(tree, pruner, lambda: self._status(tree, source, session.version), on_ready)
+        options = list(self._settings.fuse_options)
+        adapter.serve(filesystem, session, self._settings.mountpoint, source, self._spec.access.ttl / 2, options)
         if self._mount is None:
             raise _explain(complaints.end(), self._settings.mountpoint)
         self.stop()

@@ -5,19 +5,19 @@ runs short of memory. So after many look-ups we ask it to drop all that is not i
 """
 
 import contextlib
-import ctypes
 import os
 import subprocess
 import threading
 
+from chunkfs.mount.session import Session
+
 LOOKUPS_BETWEEN_PRUNES = 200_000  # some 40 MB of nodes
-_ROOT_NODE = 1
 
 
 class Pruner:
-    def __init__(self, mountpoint: str, libfuse: tuple[int, str]) -> None:
+    def __init__(self, mountpoint: str, session: Session) -> None:
         self._mountpoint = os.fsencode(mountpoint)
-        self._version, self._library = libfuse[0], ctypes.CDLL(libfuse[1])
+        self._session = session
         self._lookups = 0
         self._top_level: dict[bytes, bool] = {}  # path: whether it is a folder
 
@@ -29,22 +29,11 @@ class Pruner:
         if self._lookups >= LOOKUPS_BETWEEN_PRUNES:
             paths, self._top_level, self._lookups = self._top_level, {}, 0
             # Not in this thread: the kernel would wait for the very request that we are answering.
-            threading.Thread(target=self._prune, args=(self._channel(), paths.copy()), daemon=True).start()
+            threading.Thread(target=self._prune, args=(paths.copy(),), daemon=True).start()
 
-    def _channel(self) -> ctypes.c_void_p:
-        library = self._library
-        library.fuse_get_context.restype = ctypes.POINTER(ctypes.c_void_p)
-        library.fuse_get_session.restype = ctypes.c_void_p
-        session = ctypes.c_void_p(library.fuse_get_session(ctypes.c_void_p(library.fuse_get_context()[0])))
-        if self._version == 3:
-            return session
-        library.fuse_session_next_chan.restype = ctypes.c_void_p
-        return ctypes.c_void_p(library.fuse_session_next_chan(session, None))
-
-    def _prune(self, channel: ctypes.c_void_p, paths: dict[bytes, bool]) -> None:
-        invalidate = self._library.fuse_lowlevel_notify_inval_entry
+    def _prune(self, paths: dict[bytes, bool]) -> None:
         for path in paths:
-            invalidate(channel, ctypes.c_uint64(_ROOT_NODE), path[1:], ctypes.c_size_t(len(path) - 1))
+            self._session.invalidate(path[1:])
         # Until it is looked up again, a folder that someone stands in counts as deleted. Another process must do
         # that: a daemon that is killed while it waits for its own answer never exits.
         folders = b"\0".join(self._mountpoint + path for path, is_folder in paths.items() if is_folder)

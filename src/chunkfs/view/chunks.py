@@ -94,12 +94,13 @@ class ChunkFile(FileEntry):
 class ChunkContent(Content):
     """Decodes on the first read, not before: the kernel opens a file even to serve it from its own cache."""
 
-    __slots__ = ("_cell", "_dataset", "_parts", "_sources", "_watcher", "stamp")
+    __slots__ = ("_cell", "_dataset", "_parts", "_sources", "_ticket", "_watcher", "stamp")
 
     def __init__(self, dataset: Dataset, watcher: SweepWatcher, cell: Cell, sources: Sequence[Stored]) -> None:
         self.stamp = dataset.key(cell, sources)
         self._dataset, self._cell, self._sources = dataset, cell, sources
         self._watcher: SweepWatcher | None = watcher
+        self._ticket = watcher.count_open()
         # Held while it is being read, so that even a chunk larger than the cache is decoded once.
         self._parts: tuple[bytes, memoryview] | None = None
 
@@ -119,7 +120,7 @@ class ChunkContent(Content):
     def _load(self) -> tuple[bytes, memoryview]:
         dataset, watcher, self._watcher = self._dataset, self._watcher, None
         if watcher is not None:
-            watcher.notice(dataset, self._cell)
+            watcher.notice(dataset, self._cell, self._ticket)
         voxels = dataset.decoder.cache.get(self.stamp, dataset.build, self._cell, self._sources)
         parts = self._parts = dataset.header(voxels.shape), voxels.ravel("F").view("u1").data
         return parts

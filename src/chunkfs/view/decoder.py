@@ -4,6 +4,7 @@ import functools
 import itertools
 import queue
 import threading
+import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ Stored = tuple[Cell, Location]
 
 # A format that is given no bytes reads its own, and may stall, so it takes no turn. This covers any other stall.
 _LONGEST_WAIT_FOR_TURN = 10.0
+# About what a chunk costs in Python, which only one thread can run at a time.
+_SECONDS_WITH_THE_GIL = 0.0001
 
 
 class Decoder:
@@ -30,6 +33,7 @@ class Decoder:
         self.cache = store.cache
         self.threads = threads
         self.decoded = 0
+        self._typical_seconds = 0.0  # of processor time, for one of the latest chunks
         # A number that stands for a layout or volume in cache keys: quick to hash, and the same after unchanged
         # metadata has been read again.
         serial_numbers = itertools.count()
@@ -38,6 +42,11 @@ class Decoder:
         self._turns: queue.SimpleQueue[bool] = queue.SimpleQueue()
         for _ in range(threads):
             self._turns.put(True)
+
+    @property
+    def useful_threads(self) -> int:
+        """How many threads can work on chunks like the latest without getting in each other's way."""
+        return max(1, min(self.threads, round(self._typical_seconds / _SECONDS_WITH_THE_GIL)))
 
     def locate(self, volume: Volume, cell: Cell) -> Location | None:
         try:
@@ -95,6 +104,7 @@ class Decoder:
             has_turn = len(data) > 0 and self._turns.get(timeout=_LONGEST_WAIT_FOR_TURN)
         except queue.Empty:
             has_turn = False
+        start = time.thread_time()
         try:
             voxels = volume.decode(cell, location, data)
         except Exception as error:
@@ -105,6 +115,7 @@ class Decoder:
                 self._turns.put(True)
         with self._counting:
             self.decoded += 1
+            self._typical_seconds += (time.thread_time() - start - self._typical_seconds) / 8
         return voxels
 
 

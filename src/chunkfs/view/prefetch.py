@@ -36,14 +36,22 @@ class SweepWatcher:
         self._lock = threading.Lock()
         self._jobs: queue.SimpleQueue[tuple[Dataset, Sweep, Order, range] | None] = queue.SimpleQueue()
         self._workers = 0
-        self._read: OrderedDict[tuple[int, Cell], None] = (
-            OrderedDict()
-        )  # these may have left the cache for the kernel's
+        # These may have left the cache for the kernel's.
+        self._read: OrderedDict[tuple[int, Cell], None] = OrderedDict()
+        self._opened = 0
+        self._readers = 1.0  # an estimate of how many are at work
 
-    def notice(self, dataset: Dataset, cell: Cell) -> None:
+    def count_open(self) -> int:
+        """A reader has opened a chunk. Gives the ticket for `notice`."""
+        self._opened += 1
+        return self._opened
+
+    def notice(self, dataset: Dataset, cell: Cell, ticket: int) -> None:
         """A reader is about to decode `cell`."""
-        if not self._enabled:
-            return
+        # Whoever opened a chunk in the meantime is another reader. Opening is one of its three steps.
+        self._readers += (1 + 3 * min(self._opened - ticket, self._most_workers) - self._readers) / 16
+        if not self._enabled or (not self._is_remote and self._readers > max(1.5, self._most_workers / 2)):
+            return  # no processor is idle
         tracker = self._trackers.get(dataset.identity, SweepTracker, dataset.grid.stop)
         with self._lock:
             self._read[dataset.identity, cell] = None

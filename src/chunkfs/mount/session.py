@@ -1,0 +1,71 @@
+"""libfuse one request at a time, so that `Crew` can decide how many threads answer."""
+
+import ctypes
+import errno
+import os
+from collections.abc import Sequence
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+
+_ROOT_NODE = 1
+_RETURN_POINTERS = ("fuse_setup", "fuse_new", "fuse_new_31", "fuse_get_session", "fuse_session_next_chan")
+
+
+class _Arguments(ctypes.Structure):
+    _fields_ = (("count", c_int), ("values", ctypes.POINTER(c_char_p)), ("is_allocated", c_int))
+
+
+class Session:
+    """It is never torn down, since a thread may be stuck in a request: the process exits instead."""
+
+    descriptor: int  # readable while a request is waiting
+
+    def __init__(self, version: int, library: str) -> None:
+        self.version = version
+        self.library_name = library
+        self._library = ctypes.CDLL(library)
+        for name in (*_RETURN_POINTERS, "fuse_read_cmd"):
+            if hasattr(self._library, name):
+                getattr(self._library, name).restype = c_void_p
+
+    def mount(self, mountpoint: str, options: Sequence[str], operations: object, size: int) -> bool:
+        """If it fails, libfuse says why on standard error."""
+        library = self._library
+        words = [b"chunkfs", b"-o", os.fsencode(",".join(options)), b"-f", os.fsencode(mountpoint)]
+        values = (c_char_p * (len(words) + 1))(*words)
+        if self.version == 2:
+            unused = byref(c_void_p()), byref(c_int()), None
+            self._fuse = c_void_p(library.fuse_setup(len(words), values, operations, c_size_t(size), *unused))
+            if not self._fuse:
+                return False
+            session = c_void_p(library.fuse_get_session(self._fuse))
+            self._channel = c_void_p(library.fuse_session_next_chan(session, None))
+            self.descriptor = library.fuse_chan_fd(self._channel)
+            return True
+        new = getattr(library, "fuse_new_31", None) or library.fuse_new  # one function, which releases name differently
+        self._fuse = c_void_p(new(byref(_Arguments(3, values, 0)), operations, c_size_t(size), None))
+        if not self._fuse or library.fuse_mount(self._fuse, words[-1]):
+            return False
+        self._channel = c_void_p(library.fuse_get_session(self._fuse))
+        self.descriptor = library.fuse_session_fd(self._channel)
+        return True
+
+    def new_buffer(self) -> object:
+        """What each thread needs for `answer`: room for a `fuse_buf` of any release, which libfuse fills in."""
+        return (c_void_p * 16)()
+
+    def answer(self, buffer: object) -> bool:
+        """Wait for one request and answer it. False once unmounted."""
+        library = self._library
+        if self.version == 2:
+            if request := library.fuse_read_cmd(self._fuse):
+                library.fuse_process_cmd(self._fuse, c_void_p(request))
+                return True
+            return not library.fuse_exited(self._fuse)
+        received: int = library.fuse_session_receive_buf(self._channel, buffer)
+        if received > 0:
+            library.fuse_session_process_buf(self._channel, buffer)
+        return received > 0 or received == -errno.EINTR
+
+    def invalidate(self, name: bytes) -> None:
+        """Have the kernel forget a top-level name, and all below it that is not in use."""
+        self._library.fuse_lowlevel_notify_inval_entry(self._channel, c_uint64(_ROOT_NODE), name, c_size_t(len(name)))
