@@ -13,7 +13,7 @@ from chunkfs.errors import SourceError, UnlistableError, as_source_error
 from chunkfs.formats.volume import Location
 from chunkfs.grid import Box, Cell, Vector, add
 from chunkfs.view.assembly import Assembler, compact
-from chunkfs.view.decoder import Decoder, Stored
+from chunkfs.view.decoder import Decoder, Stored, plan_requests
 from chunkfs.view.geometry import Geometry
 from chunkfs.view.layout import Layout
 
@@ -76,26 +76,15 @@ class Dataset:
             raise as_source_error(error, sources[0][1].file if sources else f"cell {list(cell)}")  # noqa: B904
 
     def preload(self, cells: Sequence[Cell]) -> None:
-        """Bring chunks into the cache, reading neighbours together."""
-        found = self.decoder.store.map(lambda cell: (cell, list(self.sources(cell))), cells)
+        """Bring chunks into the cache. Each is reserved only as its own read begins, so that a stall holds up few."""
+        store = self.decoder.store
+        found = store.map(lambda cell: (cell, list(self.sources(cell))), cells)
         stored = [(cell, sources) for cell, sources in found if sources]
-        cache, keys = self.decoder.cache, [self.key(*chunk) for chunk in stored]
         if self._is_one_to_one:
-
-            def finish(position: int, voxels: NDArray[Any]) -> NDArray[Any]:
-                return self._assembler.convert(stored[position][0], voxels)
-
-            for _ in self.decoder.fill_cache(self.volume, [sources[0] for _, sources in stored], keys, finish):
-                pass
-            return
-        for key, chunk in zip(keys, stored, strict=True):
-            if cache.reserve(key):
-                try:
-                    voxels = self.build(*chunk)
-                except BaseException:
-                    cache.release(key)
-                    raise
-                cache.fulfil(key, voxels)
+            requests = plan_requests(self.volume, [sources[0] for _, sources in stored])
+            list(store.map(self._preload_neighbours, [[stored[at] for at in positions] for _, positions in requests]))
+        else:
+            list(store.map(self._preload_one, stored))
 
     def scan(self, cells: Box | None = None) -> Iterator[list[Cell] | SourceError]:
         """The cells that exist, each once, in batches that follow the source's files; see `Volume.scan`."""
@@ -144,6 +133,24 @@ class Dataset:
                 return [index for index in range(rest[0]) if len(rest) > 1 or self._first_source((*prefix, index))]
             found.update(cell[len(prefix)] for cell in batch)
         return sorted(found)
+
+    def _preload_neighbours(self, chunks: Sequence[tuple[Cell, list[Stored]]]) -> None:
+        def finish(position: int, voxels: NDArray[Any]) -> NDArray[Any]:
+            return self._assembler.convert(chunks[position][0], voxels)
+
+        keys = [self.key(*chunk) for chunk in chunks]
+        for _ in self.decoder.fill_cache(self.volume, [sources[0] for _, sources in chunks], keys, finish):
+            pass
+
+    def _preload_one(self, chunk: tuple[Cell, list[Stored]]) -> None:
+        cache, key = self.decoder.cache, self.key(*chunk)
+        if cache.reserve(key):
+            try:
+                voxels = self.build(*chunk)
+            except BaseException:
+                cache.release(key)
+                raise
+            cache.fulfil(key, voxels)
 
     def _first_source(self, cell: Cell) -> Cell | None:
         return next(filter(self._may_be_stored, self.geometry.source_cells(Box.at(cell)).points()), None)

@@ -59,16 +59,7 @@ class Decoder:
 
     def decode_many(self, volume: Volume, chunks: Sequence[Stored]) -> Iterator[tuple[int, NDArray[Any]]]:
         """Each chunk's position in `chunks`, with its voxels, in any order. Neighbours in a file share a read."""
-        limit = _stored_limit(volume)
-        spans, spanned, requests = [], [], []
-        for position, (_, (file, start, stop, _)) in enumerate(chunks):
-            if stop is not None and start < stop <= min(file.stat.size, start + limit):
-                spans.append(Span(file, start, stop))
-                spanned.append(position)
-            else:  # a whole file, or a range whose own read will say what is wrong with it
-                requests.append((chunks[position][1], [position]))
-        requests += [(Location(*span), [spanned[member] for member in members]) for span, members in merge(spans)]
-
+        requests = plan_requests(volume, chunks)
         fetched = self.store.map(lambda request: _fetch(volume, request[0]), requests)
         for (whole, positions), data in zip(requests, fetched, strict=True):
             for position in positions:
@@ -117,6 +108,19 @@ class Decoder:
             self.decoded += 1
             self._typical_seconds += (time.thread_time() - start - self._typical_seconds) / 8
         return voxels
+
+
+def plan_requests(volume: Volume, chunks: Sequence[Stored]) -> list[tuple[Location, list[int]]]:
+    """The reads that fetch these chunks, each with the positions in `chunks` of those that it covers."""
+    limit = _stored_limit(volume)
+    spans, spanned, requests = [], [], []
+    for position, (_, (file, start, stop, _)) in enumerate(chunks):
+        if stop is not None and start < stop <= min(file.stat.size, start + limit):
+            spans.append(Span(file, start, stop))
+            spanned.append(position)
+        else:  # a whole file, or a range whose own read will say what is wrong with it
+            requests.append((chunks[position][1], [position]))
+    return requests + [(Location(*span), [spanned[member] for member in members]) for span, members in merge(spans)]
 
 
 def _stored_limit(volume: Volume) -> int:

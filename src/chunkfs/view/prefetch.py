@@ -5,22 +5,35 @@ import math
 import queue
 import threading
 from collections import OrderedDict
+from typing import NamedTuple
 
 from chunkfs.cache import Cache
 from chunkfs.grid import Cell
+from chunkfs.tuning import give_way
 from chunkfs.view.dataset import Dataset
 from chunkfs.view.decoder import Decoder
 from chunkfs.view.sweeps import Order, Sweep, SweepTracker
 
 log = logging.getLogger(__name__)
 
-_BATCH_BYTES = 1 << 20
-# Locally it is enough to keep the processors busy. A server's latency takes far more to hide.
-_LOCAL_BATCHES_PER_THREAD = 2
-_REMOTE_THREADS = 16
-_REMOTE_BATCHES = 32
-_REMOTE_EAGERNESS = 4
 _READS_REMEMBERED = 4096
+_REMOTE_EAGERNESS = 8  # cells fetched ahead for each that has been read
+
+
+class _Pace(NamedTuple):
+    workers: int
+    batches: int  # ahead of one reader
+    batch_cells: int
+    batch_bytes: int
+
+
+# Locally it is enough to keep the processors busy. A server's latency takes far more to hide, and only a large batch
+# holds cells that are neighbours in a file. The store runs the requests of a batch concurrently.
+_REMOTE_PACE = _Pace(workers=4, batches=4, batch_cells=256, batch_bytes=32 << 20)
+
+
+def _local_pace(threads: int) -> _Pace:
+    return _Pace(workers=threads, batches=8 * threads, batch_cells=32, batch_bytes=1 << 20)
 
 
 class SweepWatcher:
@@ -29,8 +42,7 @@ class SweepWatcher:
     def __init__(self, decoder: Decoder, enabled: bool) -> None:
         self._is_remote = is_remote = decoder.store.is_remote
         self._enabled = enabled
-        self._most_workers = _REMOTE_THREADS if is_remote else decoder.threads
-        self._batches_ahead = _REMOTE_BATCHES if is_remote else _LOCAL_BATCHES_PER_THREAD * decoder.threads
+        self._pace = _REMOTE_PACE if is_remote else _local_pace(decoder.threads)
         self._budget = decoder.cache.capacity // 4
         self._trackers = Cache(256 << 10)  # a few hundred datasets
         self._lock = threading.Lock()
@@ -49,8 +61,8 @@ class SweepWatcher:
     def notice(self, dataset: Dataset, cell: Cell, ticket: int) -> None:
         """A reader is about to decode `cell`."""
         # Whoever opened a chunk in the meantime is another reader. Opening is one of its three steps.
-        self._readers += (1 + 3 * min(self._opened - ticket, self._most_workers) - self._readers) / 16
-        if not self._enabled or (not self._is_remote and self._readers > max(1.5, self._most_workers / 2)):
+        self._readers += (1 + 3 * min(self._opened - ticket, self._pace.workers) - self._readers) / 16
+        if not self._enabled or (not self._is_remote and self._readers > max(1.5, self._pace.workers / 2)):
             return  # no processor is idle
         tracker = self._trackers.get(dataset.identity, SweepTracker, dataset.grid.stop)
         with self._lock:
@@ -69,23 +81,24 @@ class SweepWatcher:
 
     def _extend(self, dataset: Dataset, sweep: Sweep) -> None:
         chunk_bytes = math.prod(dataset.layout.block_size) * dataset.dtype.itemsize
-        batch = max(1, min(_BATCH_BYTES // chunk_bytes, 32))
+        batch = max(1, min(self._pace.batch_bytes // chunk_bytes, self._pace.batch_cells))
         # How far the reader has come sets how far we go, so that a short run wastes little. Reads out of order come
         # from several threads, which keep local processors busy by themselves but cannot hide a server's latency.
         earned = _REMOTE_EAGERNESS * sweep.reads if self._is_remote else sweep.orderly_reads - 2
-        depth = min(earned, batch * self._batches_ahead, self._budget // chunk_bytes)
-        batch = max(1, min(batch, depth // 2))
+        depth = min(earned, batch * self._pace.batches, self._budget // chunk_bytes)
+        batch = 1 << max(1, min(batch, depth // 2)).bit_length() - 1  # files group their cells in powers of two
         sweep.frontier = max(sweep.frontier, sweep.head)
-        while sweep.frontier + batch <= sweep.head + depth and sweep.frontier + 1 < sweep.order.length:
-            if self._jobs.qsize() >= self._batches_ahead:
+        while (first := sweep.frontier + 1) < sweep.order.length and self._jobs.qsize() < self._pace.batches:
+            if (last := first | batch - 1) > sweep.head + depth:
                 return
-            first, sweep.frontier = sweep.frontier + 1, sweep.frontier + batch
-            self._jobs.put((dataset, sweep, sweep.order, range(first, min(first + batch, sweep.order.length))))
-            if self._workers < self._most_workers:
+            sweep.frontier = last
+            self._jobs.put((dataset, sweep, sweep.order, range(first, min(last + 1, sweep.order.length))))
+            if self._workers < self._pace.workers:
                 self._workers += 1
                 threading.Thread(target=self._work, name="chunkfs-prefetch", daemon=True).start()
 
     def _work(self) -> None:
+        give_way()
         while (job := self._jobs.get()) is not None and self._enabled:
             dataset, sweep, order, positions = job
             cells = [order.cell(position) for position in positions if order is sweep.order]
