@@ -1,18 +1,22 @@
 """The command, over real connections."""
 
+import asyncio
 import http.client
 import os
 import signal
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
 import tensorstore as ts
 
+from chunkfs.tools.serve.server import _Application
 from support.mounts import chunkfs_command
 from support.n5 import write_n5
 from support.precomputed import write_precomputed
@@ -140,6 +144,29 @@ def test_a_stalled_source_does_not_hold_up_the_exit(tmp_path):
         finally:
             over.set()
             remote.shutdown()
+
+
+def test_requests_are_answered_while_all_the_usual_threads_are_stuck():
+    over = threading.Event()
+    site = SimpleNamespace(answer=lambda request: over.wait(30) if request == "stalls" else request)
+
+    async def ask(application):
+        stalled = [asyncio.create_task(application._answer("stalls")) for _ in range(2)]
+        await asyncio.sleep(0)
+        assert await application._answer("quick") == "quick"
+        assert not any(task.done() for task in stalled)
+        over.set()
+        await asyncio.gather(*stalled)
+
+    with ThreadPoolExecutor(2) as few, ThreadPoolExecutor(2) as many:
+        asyncio.run(ask(_Application(site, few, many)))
+
+
+def test_a_header_that_never_ends_is_cut_off(served):
+    with socket.create_connection(("127.0.0.1", urlsplit(served.url).port), timeout=30) as connection:
+        with pytest.raises(ConnectionError):
+            connection.sendall(b"GET / HTTP/1.1\r\nCookie: " + b"x" * (32 << 20))
+        assert served.request("/").status == 200
 
 
 def test_a_port_in_use_is_one_clear_message(tmp_path):

@@ -119,8 +119,12 @@ class ChunkContent(Content):
 
     def _load(self) -> tuple[bytes, memoryview]:
         dataset, watcher, self._watcher = self._dataset, self._watcher, None
-        if watcher is not None:
-            watcher.notice(dataset, self._cell, self._ticket)
-        voxels = dataset.decoder.cache.get(self.stamp, dataset.build, self._cell, self._sources)
+        try:
+            if watcher is not None:
+                watcher.begin_load(dataset, self._cell, self._ticket)
+            voxels = dataset.decoder.cache.get(self.stamp, dataset.build, self._cell, self._sources)
+        finally:
+            if watcher is not None:
+                watcher.end_load()
         parts = self._parts = dataset.header(voxels.shape), voxels.ravel("F").view("u1").data
         return parts

@@ -51,27 +51,33 @@ class SweepWatcher:
         # These may have left the cache for the kernel's.
         self._read: OrderedDict[tuple[int, Cell], None] = OrderedDict()
         self._opened = 0
+        self._loading = 0
         self._readers = 1.0  # an estimate of how many are at work
 
     def count_open(self) -> int:
-        """A reader has opened a chunk. Gives the ticket for `notice`."""
+        """A reader has opened a chunk. Gives the ticket for `begin_load`."""
         self._opened += 1
         return self._opened
 
-    def notice(self, dataset: Dataset, cell: Cell, ticket: int) -> None:
-        """A reader is about to decode `cell`."""
-        # Whoever opened a chunk in the meantime is another reader. Opening is one of its three steps.
-        self._readers += (1 + 3 * min(self._opened - ticket, self._pace.workers) - self._readers) / 16
-        if not self._enabled or (not self._is_remote and self._readers > max(1.5, self._pace.workers / 2)):
-            return  # no processor is idle
-        tracker = self._trackers.get(dataset.identity, SweepTracker, dataset.grid.stop)
+    def begin_load(self, dataset: Dataset, cell: Cell, ticket: int) -> None:
+        """A reader is about to decode `cell`. Follow with `end_load`."""
         with self._lock:
+            # Whoever opened a chunk in the meantime is another reader, at one of its three steps.
+            others = max(self._loading, 3 * min(self._opened - ticket, self._pace.workers))
+            self._readers += (1 + others - self._readers) / 16
+            self._loading += 1
             self._read[dataset.identity, cell] = None
             if len(self._read) > _READS_REMEMBERED:
                 self._read.popitem(last=False)
-            sweep = tracker.follow(cell)
-            if sweep is not None and self._enabled:
-                self._extend(dataset, sweep)
+            has_idle_processor = self._readers < max(1.4, self._pace.workers / 2)
+            if self._enabled and (has_idle_processor or self._is_remote):
+                tracker = self._trackers.get(dataset.identity, SweepTracker, dataset.grid.stop)
+                if sweep := tracker.follow(cell):
+                    self._extend(dataset, sweep)
+
+    def end_load(self) -> None:
+        with self._lock:
+            self._loading -= 1
 
     def close(self) -> None:
         with self._lock:

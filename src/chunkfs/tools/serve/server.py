@@ -10,10 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from chunkfs.errors import ChunkfsError, OptionError
 from chunkfs.options import is_url
-from chunkfs.tools.serve.messages import Request
+from chunkfs.tools.serve.messages import Request, Response
 from chunkfs.tools.serve.policy import Policy
 from chunkfs.tools.serve.site import Site
 from chunkfs.view.tree import Tree
@@ -22,7 +23,9 @@ Message = dict[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
-_REMOTE_THREADS = 64  # they mostly wait
+_MOST_THREADS = 64
+_LONGEST_QUEUE_SECONDS = 0.1
+_MOST_HEADER_BYTES = 64 << 10
 _IDLE_SECONDS = 75
 _GRACE_SECONDS = 2
 _REMEDIES = {
@@ -55,12 +58,12 @@ class Server:
 
     def run(self, tree: Tree, on_ready: Callable[[], None]) -> None:
         """Answer until SIGINT or SIGTERM."""
-        count = _REMOTE_THREADS if is_url(tree.spec.source) else max(8, 2 * tree.decoder.threads)
-        threads = ThreadPoolExecutor(count, "chunkfs-serve")
+        many = ThreadPoolExecutor(_MOST_THREADS, "chunkfs-serve")
+        few = many if is_url(tree.spec.source) else ThreadPoolExecutor(tree.decoder.threads, "chunkfs-serve")
         config = uvicorn.Config(
-            _Application(Site(tree, self._policy), threads),
+            _Application(Site(tree, self._policy), few, many),
             interface="asgi3",
-            http="httptools",
+            http=_Protocol,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -79,15 +82,33 @@ class Server:
             on_ready()
             server.run([self._socket])
         finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+            for threads in (few, many):
+                threads.shutdown(wait=False, cancel_futures=True)
+
+
+class _Protocol(HttpToolsProtocol):
+    """uvicorn's own would keep the head of a request in memory however long it grew."""
+
+    _head_bytes = 0
+
+    def data_received(self, data: bytes) -> None:
+        self._head_bytes += len(data)  # no method that we answer has a body
+        super().data_received(data)
+        if self._head_bytes > _MOST_HEADER_BYTES:
+            self.transport.close()
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_headers_complete()
 
 
 class _Application:
     """A Site as ASGI."""
 
-    def __init__(self, site: Site, threads: ThreadPoolExecutor) -> None:
+    def __init__(self, site: Site, few: ThreadPoolExecutor, many: ThreadPoolExecutor) -> None:
         self._site = site
-        self._threads = threads
+        self._few = few
+        self._many = many
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         asked: dict[str, str] = {}
@@ -95,12 +116,28 @@ class _Application:
             name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1").strip()
             asked[name] = f"{asked[name]}, {value}" if name in asked else value
         request = Request(scope["method"], scope["raw_path"], asked)
-        response = await asyncio.get_running_loop().run_in_executor(self._threads, self._site.answer, request)
+        response = await self._answer(request)
         headers = [(name.encode(), value.encode("latin-1")) for name, value in response.headers.items()]
         await send({"type": "http.response.start", "status": response.status.value, "headers": headers})
         await send({"type": "http.response.body", "body": response.body, "more_body": response.rest is not None})
         if response.rest is not None:
             await self._stream(response.rest, receive, send)
+
+    async def _answer(self, request: Request) -> Response:
+        """More threads than processors would only fight for the GIL, so the others wait until the few are stuck."""
+        loop = asyncio.get_running_loop()
+        response: asyncio.Future[Response] = loop.create_future()
+
+        def work() -> None:
+            result = self._site.answer(request)
+            loop.call_soon_threadsafe(lambda: None if response.cancelled() else response.set_result(result))
+
+        job = self._few.submit(work)
+        timer = loop.call_later(_LONGEST_QUEUE_SECONDS, lambda: job.cancel() and self._many.submit(work))
+        try:
+            return await response
+        finally:
+            timer.cancel()
 
     async def _stream(self, pieces: Iterator[bytes], receive: Receive, send: Send) -> None:
         """`send` waits for a slow client, but says nothing about one that has left."""
@@ -108,7 +145,7 @@ class _Application:
         departure = asyncio.create_task(_departure(receive))
         try:
             while not departure.done():
-                piece = await loop.run_in_executor(self._threads, next, pieces, b"")
+                piece = await loop.run_in_executor(self._many, next, pieces, b"")
                 await send({"type": "http.response.body", "body": piece, "more_body": bool(piece)})
                 if not piece:
                     break
