@@ -101,3 +101,16 @@ def test_a_shared_mount_does_not_follow_links_out_of_the_source(tmp_path, mount)
     np.testing.assert_array_equal(read_n5(mount(source, "--allow-other", "--allow-outside")), ARRAY)
     with chunkfs.open(source) as tree:
         np.testing.assert_array_equal(read_tree(tree, ""), ARRAY)
+
+
+def test_a_very_deep_path_is_found_or_absent_like_any_other(tmp_path):
+    deep = "/".join("a" * 600)
+    subprocess.run(["mkdir", "-p", tmp_path / deep], check=True)
+    (tmp_path / deep / "note").write_text("here")
+    try:
+        with chunkfs.open(tmp_path) as tree:
+            assert tree.read_bytes(f"{deep}/note") == b"here"
+            with pytest.raises(FileNotFoundError):
+                tree.read_bytes("/".join("b" * 20_000))
+    finally:
+        subprocess.run(["rm", "-r", tmp_path / "a"], check=True)

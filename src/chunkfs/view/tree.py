@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 # Open folders have a cache of their own, so that a small --cache-size does not mean parsing metadata for each chunk.
 _FOLDER_BYTES = 16 << 20
 _FOLDERS_TO_SURVEY = 64
+_DEEPEST_RECURSION = 32
 _shared_trees = Cache(3000)  # four entries
 
 
@@ -88,6 +89,11 @@ class Tree:
             raise _os_error(errno.ENOTDIR, path) if self.lookup(tidy(path)) else self._absence(path)
         return folder
 
+    def nearest_folder(self, path: str) -> FolderEntry | None:
+        """The last folder on the way to `path`, itself included."""
+        ways = itertools.accumulate(tidy(path).split("/"), "{}/{}".format)
+        return [self._folder(""), *itertools.takewhile(bool, map(self._folder, ways))][-1]
+
     def file(self, path: str) -> FileEntry:
         entry = self.lookup(tidy(path))
         if not isinstance(entry, FileEntry):
@@ -142,6 +148,9 @@ class Tree:
         return self._folders.get((path, self.cache.epoch()), self._open_folder, path)
 
     def _open_folder(self, path: str) -> FolderEntry | None:
+        for depth in range(_DEEPEST_RECURSION, path.count("/"), _DEEPEST_RECURSION):  # a long path, in stages
+            if self._folder("/".join(path.split("/", depth)[:depth])) is None:
+                return None
         entry = self.lookup(path) if path else self._builder.folder(self._open_root, "", 0.0)
         folder = entry.open() if isinstance(entry, UnopenedEntry) else entry
         if not isinstance(folder, FolderEntry):
@@ -156,9 +165,7 @@ class Tree:
 
     def _absence(self, path: str) -> Exception:
         """Why there is nothing at `path`."""
-        above = tidy(path)
-        while (folder := self._folder(above)) is None:
-            above = above.rpartition("/")[0]
+        folder = self.nearest_folder(path)
         return folder.error if isinstance(folder, BrokenFolder) else _os_error(errno.ENOENT, path)
 
     def _open_root(self) -> Node:

@@ -97,25 +97,14 @@ class Site:
         wants_folder = request.target.endswith(b"/")
         if isinstance(entry, FileEntry) and not wants_folder:
             return self._file(request, path, entry)
-        self._check_not_broken(path)
+        if isinstance(folder := self._tree.nearest_folder(path), BrokenFolder):
+            raise folder.error.with_traceback(None)  # nothing is provably absent from it
         if entry is None or isinstance(entry, FileEntry):
             return Response.of_text(HTTPStatus.NOT_FOUND, "not found")
         if not wants_folder:  # a listing's links are relative to the slash
             location = f"./{quote(request.target.rpartition(b'/')[2], safe='%')}/"
             return Response.of_text(HTTPStatus.FOUND, "this is a folder", {"Location": location})
         return _listing(path, self._tree.children(path))
-
-    def _check_not_broken(self, path: str) -> None:
-        """Nothing is provably absent from a container that cannot be opened."""
-        while True:
-            try:
-                folder = self._tree.folder(path)
-            except (FileNotFoundError, NotADirectoryError):
-                path = posixpath.dirname(path)
-                continue
-            if isinstance(folder, BrokenFolder):
-                raise folder.error.with_traceback(None)
-            return
 
     def _file(self, request: Request, path: str, entry: FileEntry) -> Response:
         content, asked = entry.open(), request.headers
