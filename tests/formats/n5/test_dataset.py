@@ -155,7 +155,7 @@ def test_a_varlength_block_with_one_value_per_voxel_is_an_ordinary_one(tmp_path)
     assert_array_equal(read(tmp_path), ARRAY)
 
 
-def test_over_http_without_listings(tmp_path):
+def test_over_http_without_listings(tmp_path, caplog):
     array = ARRAY.copy()
     array[:4, :4, :4] = 0
     write_n5(tmp_path / "a.n5/em/s0", array, chunk=4)
@@ -164,5 +164,6 @@ def test_over_http_without_listings(tmp_path):
     set_attributes(tmp_path / "a.n5", {"n5": "2.0.0"})
     with faulty_server(tmp_path) as server, chunkfs.open(f"n5://{server.url}/a.n5") as tree:
         assert tree.listdir("em") == ["attributes.json", "s0", "s1"]
+        assert "a.n5/em: the server gives no listing" in caplog.text
         assert tree.listdir("em/s0/0/0") == ["1"]
         assert_array_equal(read_tree(tree, "em/s0"), array)

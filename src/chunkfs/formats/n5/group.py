@@ -1,14 +1,17 @@
 """An N5 group: a mirrored folder with attributes."""
 
 import itertools
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from chunkfs.errors import UnlistableError
+from chunkfs.errors import UnlistableError, printable
 from chunkfs.formats.folder import Folder
 from chunkfs.formats.n5.dataset import ATTRIBUTES
 from chunkfs.formats.nodes import Opener
 from chunkfs.storage import Child, Place
+
+log = logging.getLogger(__name__)
 
 # The viewers' conventions number these from 0: levels, channels, and BigDataViewer's two upper tiers.
 _SERIES = ("s", "c", "setup", "timepoint")
@@ -30,7 +33,11 @@ class N5Group(Folder):
 
     def _conventional_names(self) -> list[str]:
         series = self._place.store.map(lambda prefix: list(self._series(prefix)), _SERIES)
-        return list(itertools.chain.from_iterable(series))
+        if names := list(itertools.chain.from_iterable(series)):
+            log.warning(
+                "%s: the server gives no listing, so only names such as s0 and c0 are found", printable(self._place)
+            )
+        return names
 
     def _series(self, prefix: str) -> Iterator[str]:
         names = (f"{prefix}{number}" for number in range(_LONGEST_SERIES))
