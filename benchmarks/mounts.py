@@ -32,10 +32,10 @@ def bindfs(source: Path) -> Any:
 
 
 @contextmanager
-def null_filesystem(side: int) -> Iterator[Path]:
+def null_filesystem(dtype: str, block: tuple[int, ...]) -> Iterator[Path]:
     with (
         tempfile.TemporaryDirectory() as folder,
-        subprocess.Popen([sys.executable, "-m", "benchmarks.null", folder, str(side)]) as process,
+        subprocess.Popen([sys.executable, "-m", "benchmarks.null", folder, dtype, *map(str, block)]) as process,
     ):
         try:
             eventually(lambda: is_mounted(folder))
@@ -58,6 +58,10 @@ def served(source: Path) -> Iterator[str]:
 def status(root: Path) -> dict[str, Any]:
     done = subprocess.run([CHUNKFS, "status", root, "--json"], capture_output=True, check=True, timeout=60)
     return dict(json.loads(done.stdout)[0])
+
+
+def processor_seconds(pid: int) -> float:
+    return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
 
 
 def memory(root: Path, kind: str = "VmHWM") -> float:

@@ -7,16 +7,18 @@ import struct
 import sys
 from typing import Any
 
+import numpy as np
+
 from chunkfs.mount import adapter, libfuse
 from chunkfs.mount.session import Session
 
 
 class Null(adapter.Filesystem):
-    def __init__(self, side: int) -> None:
+    def __init__(self, dtype: str, block: list[int]) -> None:
         super().__init__(None, None, bytes, lambda: None)  # type: ignore[arg-type]
-        shape = {"dimensions": [512] * 3, "blockSize": [side] * 3, "dataType": "uint8", "compression": {"type": "raw"}}
+        shape = {"dimensions": [512] * 3, "blockSize": block, "dataType": dtype, "compression": {"type": "raw"}}
         self._attributes = json.dumps(shape).encode()
-        self._chunk = struct.pack(">HH3I", 0, 3, side, side, side) + bytes(side**3)
+        self._chunk = struct.pack(">HH3I", 0, 3, *block) + np.zeros(block, dtype).tobytes()
 
     def _content(self, path: bytes) -> bytes:
         return self._attributes if path.endswith(b"json") else self._chunk if path.count(b"/") == 3 else b""
@@ -30,8 +32,8 @@ class Null(adapter.Filesystem):
         return 0
 
     def read(self, path: Any, buffer: Any, size: int, offset: int, info: Any) -> int:
-        data = self._content(path)[offset : offset + size]
-        ctypes.memmove(buffer, data, len(data))
+        data = np.frombuffer(self._content(path), np.uint8)[offset : offset + size]
+        ctypes.memmove(buffer, data.ctypes.data, len(data))
         return len(data)
 
     def decoding_threads(self) -> int:
@@ -42,4 +44,6 @@ class Null(adapter.Filesystem):
 
 
 if __name__ == "__main__":
-    adapter.serve(Null(int(sys.argv[2])), Session(*libfuse.find(3)), sys.argv[1], "null", 30, [])
+    adapter.serve(
+        Null(sys.argv[2], list(map(int, sys.argv[3:]))), Session(*libfuse.find(3)), sys.argv[1], "null", 30, []
+    )

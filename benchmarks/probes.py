@@ -5,14 +5,17 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import imagecodecs
 import numpy as np
 
 from benchmarks import mounts
-from benchmarks.data import Volumes, image, open_store
+from benchmarks.data import Volumes, image, open_store, read_whole
 from benchmarks.races import CELLS, PRECOMPUTED, box, convert, read_file
+from chunkfs.codecs.compression import decompress
 
 Row = tuple[str, float, str, float, str]
 
@@ -90,4 +93,39 @@ def growth(volumes: Volumes) -> Iterator[Row]:
     yield "the daemon's peak memory during it", memory, "the usual size", small_memory, "MiB"
 
 
-PROBES = {"first-voxel": first_voxel, "latency": latency, "listing": listing, "growth": growth}
+def cost(volumes: Volumes) -> Iterator[Row]:
+    """Where the processor time of a whole read goes."""
+
+    def processor_time(work: Callable[[], Any]) -> float:
+        start = time.process_time()
+        work()
+        return time.process_time() - start
+
+    chunks = [image()[box(cell)].tobytes("F") for cell in CELLS]
+    for title, name, driver, dataset, codec, encode in (
+        ("gzip shards", "shards", PRECOMPUTED, "s0", "gzip", imagecodecs.gzip_encode),
+        ("Zarr", "zarr", "zarr3", "", "zstd", imagecodecs.zstd_encode),
+    ):
+        stored = _encoded(encode, tuple(chunks))
+        direct = processor_time(lambda: read_whole(driver, volumes[name]))  # noqa: B023
+        with mounts.chunkfs(volumes[name]) as root:
+            pid = mounts.status(root)["pid"]
+            before = mounts.processor_seconds(pid)
+            reader = processor_time(lambda: read_whole("n5", root / dataset))  # noqa: B023
+            daemon = mounts.processor_seconds(pid) - before
+        decoding = processor_time(lambda: all(decompress(codec, chunk, 64**3) for chunk in stored))  # noqa: B023
+        parts = {
+            "the reader and its system calls": reader,
+            codec: decoding,
+            "the rest of the daemon": daemon - decoding,
+        }
+        for part, value in parts.items():
+            yield f"processor time, {title}: {part}", value, "all of tensorstore's direct read", direct, "s"
+
+
+@cache
+def _encoded(encode: Callable[[bytes], bytes], chunks: tuple[bytes, ...]) -> list[bytes]:
+    return list(map(encode, chunks))
+
+
+PROBES = {"first-voxel": first_voxel, "latency": latency, "listing": listing, "growth": growth, "cost": cost}

@@ -42,6 +42,7 @@ def timed(setup: Callable[[], AbstractContextManager[Any]], read: Callable[[Any]
     def run() -> float:
         expected = truth()
         with setup() as place:
+            np.ones(1 << 30, np.uint8)  # a virtual machine hands idle memory back, and is slow to get it again
             start = time.perf_counter()
             result = read(place)
             seconds = time.perf_counter() - start
@@ -125,20 +126,25 @@ def races(volumes: Volumes) -> list[Race]:
     def s0(root: Path | str) -> NDArray[Any]:
         return read_whole("n5", f"{root}/s0")
 
+    def floor(dtype: str, *block: int) -> Runner:
+        return timed(partial(mounts.null_filesystem, dtype, block), n5, lambda: np.zeros((512,) * 3, dtype, "F"))
+
     n5, own = partial(read_whole, "n5"), partial(read_whole, PRECOMPUTED)
     image16, jpeg = partial(image, "uint16"), lambda: own(volumes["jpeg"])
     shards, scratch = timed(mount("shards"), s0, image), partial(tempfile.TemporaryDirectory, dir=volumes.folder)
     wkw32, bind32 = timed(mount("wkw"), s0, image), timed(bind("raw-32"), n5, image)
+    own_shards, own_zarr = timed(at("shards"), own, image), timed(at("zarr"), partial(read_whole, "zarr3"), image)
+    own_wkw, own_blosc2 = timed(at("wkw"), data.read_wkw, image), timed(at("blosc2"), data.read_blosc2, image16)
     gzip = {"type": "gzip", "level": 6}
     # fmt: off
     return [
-        Race("shards", "whole read, gzip shards", shards, "tensorstore", timed(at("shards"), own, image), 1.0),
+        Race("shards", "whole read, gzip shards", shards, "tensorstore", own_shards, 1.0),
         Race("wkw-128", "whole read, WKW, --block-size 128", timed(mount("wkw", "--block-size", 128), s0, image),
-             "wkw", timed(at("wkw"), data.read_wkw, image), 1.25),
+             "wkw", own_wkw, 1.25),
         Race("blosc2", "whole read, Blosc2", timed(mount("blosc2"), s0, image16),
-             "blosc2", timed(at("blosc2"), data.read_blosc2, image16), 1.25),
+             "blosc2", own_blosc2, 1.25),
         Race("zarr", "whole read, sharded zstd Zarr 3", timed(mount("zarr"), n5, image),
-             "tensorstore", timed(at("zarr"), partial(read_whole, "zarr3"), image), 1.5),
+             "tensorstore", own_zarr, 1.5),
         Race("labels", "whole read, compressed_segmentation shards", timed(mount("labels"), s0, segmentation),
              "bindfs", timed(bind("raw-labels"), n5, segmentation), 1.6),
         Race("wkw-32", "whole read, WKW, 32-voxel blocks", wkw32, "bindfs", bind32, 2.5),
@@ -155,6 +161,9 @@ def races(volumes: Volumes) -> list[Race]:
         Race("remote-in-order", "one thread, file by file, 30 ms per request",
              timed(remote, files_in_order, true_digests),
              "--no-prefetch", timed(partial(remote, "--no-prefetch"), files_in_order, true_digests), 0.2),
+        Race("c-order", "whole read into C order, gzip shards",
+             timed(mount("shards"), lambda root: open_store("n5", root / "s0").read().result(), image), "tensorstore",
+             timed(at("shards"), lambda path: open_store(PRECOMPUTED, path).read().result(), image)),
         Race("jpeg", "whole read, JPEG shards", timed(mount("jpeg"), s0, jpeg),
              "tensorstore", timed(at("jpeg"), own, jpeg)),
         *(Race(f"readers-{count}", f"{count} threads, file by file, gzip shards",
@@ -165,8 +174,10 @@ def races(volumes: Volumes) -> list[Race]:
              "libfuse 3", shards),
         Race("libfuse2-wkw", "whole read, 32-voxel blocks, libfuse 2", timed(mount("wkw", "--libfuse", 2), s0, image),
              "libfuse 3", wkw32),
-        Race("floor", "a filesystem that does nothing, 32-voxel blocks",
-             timed(partial(mounts.null_filesystem, 32), n5, lambda: np.zeros((512,) * 3, np.uint8, "F")),
-             "bindfs", bind32),
+        Race("floor-shards", "floor of gzip shards", floor("uint8", 64, 64, 64), "tensorstore", own_shards),
+        Race("floor-wkw-128", "floor of WKW, --block-size 128", floor("uint8", 128, 128, 128), "wkw", own_wkw),
+        Race("floor-blosc2", "floor of Blosc2", floor("uint16", 128, 128, 64), "blosc2", own_blosc2),
+        Race("floor-zarr", "floor of Zarr", floor("uint8", 64, 64, 64), "tensorstore", own_zarr),
+        Race("floor-wkw-32", "floor of WKW, 32-voxel blocks", floor("uint8", 32, 32, 32), "bindfs", bind32),
     ]
     # fmt: on
