@@ -50,9 +50,10 @@ def _blosc(data: Bytes, level: int, item_size: int) -> Any:
 
 
 def _zstd(data: Bytes, level: int, item_size: int) -> Any:
-    import zstandard
+    import imagecodecs
 
-    return zstandard.ZstdCompressor(level).compress(data)
+    encode: Callable[..., Any] = imagecodecs.zstd_encode  # takes any buffer, whatever its annotations say
+    return encode(data, level)
 
 
 class _Method(NamedTuple):
