@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import threading
 
 
 def tune_process() -> None:
@@ -14,6 +15,12 @@ def tune_process() -> None:
     with contextlib.suppress(AttributeError):  # only glibc has it
         for parameter, value in ((trim_threshold, 64 << 20), (mmap_threshold, 32 << 20), (arena_max, 1)):
             ctypes.CDLL(None).mallopt(parameter, value)
+    with contextlib.suppress(ImportError):  # Windows has no such limit
+        import resource
+
+        # Under `ulimit -v`, the usual 8 MiB for each thread that waits for a slow source would leave none for chunks.
+        if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+            threading.stack_size(2 << 20)
 
 
 def give_way() -> None:

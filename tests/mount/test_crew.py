@@ -1,8 +1,13 @@
+import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
+from support.mounts import chunkfs_command, eventually, is_mounted, status_of
 from support.n5 import write_n5
 from support.servers import faulty_server
 from support.voxels import noise
@@ -31,3 +36,118 @@ def test_threads_join_until_every_slow_read_has_one_and_others_are_still_answere
         finally:
             server.released.set()
         assert [read.result()[-1] for read in slow] == array[:stalls].tolist()
+
+
+@contextmanager
+def patched_mount(patch, source, root, *flags, **keywords):
+    """A mount whose daemon first runs the Python code `patch`."""
+    command = [sys.executable, "-c", f"{patch}\nfrom chunkfs import cli\ncli.main()", "mount", "-f", source, root]
+    with subprocess.Popen([*command, *flags], **keywords) as daemon:
+        watchdog = threading.Timer(60, daemon.kill)  # frees a reader that is never answered
+        watchdog.start()
+        try:
+            eventually(lambda: is_mounted(root))
+            yield daemon
+        finally:
+            watchdog.cancel()
+            daemon.kill()
+            daemon.wait()
+            chunkfs_command("unmount", "--lazy", root, check=False)
+
+
+# Root is exempt from the real limit.
+AT_THE_PROCESS_LIMIT = """
+import subprocess, threading
+from chunkfs.mount import pruning
+pruning.LOOKUPS_BETWEEN_PRUNES = 10
+
+def start(thread, start=threading.Thread.start):
+    if threading.active_count() >= {}:
+        raise RuntimeError("can't start new thread")
+    start(thread)
+
+def run(*arguments, **keywords):
+    raise BlockingIOError(11, "Resource temporarily unavailable")
+
+threading.Thread.start, subprocess.run = start, run
+"""
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+def test_a_job_that_may_start_no_more_threads_reads_without_errors_and_ends(tmp_path, threads):
+    array, root = noise(60) | 1, tmp_path / "mnt"
+    source = write_n5(tmp_path / "source", array, chunk=1)
+    with patched_mount(AT_THE_PROCESS_LIMIT.format(threads), source, root) as daemon:
+        assert [(root / str(index)).read_bytes()[-1] for index in range(60)] == array.tolist()
+        assert status_of(root)["errors"] == 0
+        daemon.terminate()
+        assert daemon.wait(20) == 0
+
+
+# When the answer to `open` cannot be delivered, libfuse calls back once more, to release the file.
+OPENS_AS_IT_STOPS = """
+import threading
+from chunkfs.mount.adapter import Filesystem
+from chunkfs.mount.daemon import Daemon
+stopping, openers = threading.Event(), []
+
+def open(*arguments, open=Filesystem.open):
+    openers.append(threading.current_thread())
+    print(flush=True)
+    stopping.wait()
+    return open(*arguments)
+
+def stop(daemon, stop=Daemon.stop):
+    stopping.set()
+    openers[0].join()
+    stop(daemon)
+
+Filesystem.open, Daemon.stop = open, stop
+"""
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root may force an unmount")
+@pytest.mark.parametrize("libfuse", ["2", "3"])
+def test_a_request_that_outlasts_an_aborted_connection_does_not_crash_the_daemon(tmp_path, libfuse):
+    source, root = write_n5(tmp_path / "source", noise(8) | 1), tmp_path / "mnt"
+    keywords = {"stdout": subprocess.PIPE, "env": {**os.environ, "PYTHONMALLOC": "debug"}}  # spoils freed memory
+    with (
+        ThreadPoolExecutor(1) as pool,
+        patched_mount(OPENS_AS_IT_STOPS, source, root, "--libfuse", libfuse, **keywords) as daemon,
+    ):
+        read = pool.submit((root / "0").read_bytes)
+        assert daemon.stdout.readline()
+        subprocess.run(["umount", "--force", root], capture_output=True, timeout=20)
+        assert daemon.wait(20) == 0
+        assert isinstance(read.exception(), OSError)
+
+
+@pytest.mark.parametrize("libfuse", ["2", "3"])
+def test_reads_can_be_limited_in_size(tmp_path, mount, libfuse):
+    array = noise(20_000)
+    root = mount(write_n5(tmp_path, array, chunk=20_000), "--libfuse", libfuse, "-o", "max_read=4096")
+    assert (root / "0").read_bytes()[8:] == array.tobytes()
+
+
+def test_threads_leave_room_for_chunks_in_a_limited_address_space(tmp_path):
+    array, root, stalls = noise(100 << 18) | 1, tmp_path / "mnt", 100
+    source = write_n5(tmp_path / "source", array, chunk=1 << 18, compression="raw")
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_AS, (800 << 20, 800 << 20))"
+    arrived = threading.Semaphore(0)
+
+    def first_voxel(index):
+        with (root / str(index)).open("rb", buffering=0) as file:
+            return file.read(9)[-1]
+
+    with (
+        faulty_server(source) as server,
+        ThreadPoolExecutor(stalls) as pool,
+        patched_mount(limit, server.url, root, "--no-prefetch"),
+    ):
+        assert all((root / str(index)).exists() for index in range(stalls))
+        server.fault = lambda exchange: (arrived.release(), server.stall())
+        reads = pool.map(first_voxel, range(stalls))
+        assert all(arrived.acquire(timeout=20) for _ in range(stalls))
+        server.released.set()
+        assert list(reads) == array[:: 1 << 18].tolist()
+        assert status_of(root)["errors"] == 0

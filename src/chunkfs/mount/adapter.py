@@ -148,6 +148,9 @@ def serve(filesystem: Filesystem, session: Session, mountpoint: str, name: str, 
     def init(connection: Any, *config: Any) -> None:
         if version == 3:
             connection[0].max_background = connection[0].congestion_threshold = MOST_THREADS
+            for option in options:  # libfuse 3 refuses every request unless it is told this one twice
+                if option.startswith("max_read="):
+                    connection[0].max_read = int(option.partition("=")[2])
         filesystem.init()
 
     suffix = "_fuse_3" if version == 3 else ""

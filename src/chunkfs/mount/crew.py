@@ -34,6 +34,10 @@ class Crew:
         device = select.poll()
         device.register(self._session.descriptor, select.POLLIN)
         self._resize(1)
+        if not self._answered:  # the job may not have even one more thread
+            self._answered.append(0)
+            self._work(0)
+            return
         load, for_waiting, calm_ticks = 1.0, 0, 0
         while True:
             before, cpu, start = self._answered.copy(), time.process_time(), time.monotonic()

@@ -82,7 +82,7 @@ class Daemon:
         with self._settled:
             if self._mount is not None:
                 if mount_at(mountpoint) == self._mount:  # after a lazy unmount, the place may be someone else's
-                    subprocess.run(libfuse.unmount_command(mountpoint, lazy=True), check=False)
+                    _detach(mountpoint)
                 log.info("unmounted %r", mountpoint)
             if self._settings.removes_mountpoint:
                 with contextlib.suppress(OSError):
@@ -122,6 +122,13 @@ class _CapturedStderr:
         with open(self._buffer, errors="replace") as file:
             file.seek(0)
             return file.read()
+
+
+def _detach(mountpoint: str) -> None:
+    try:
+        subprocess.run(libfuse.unmount_command(mountpoint, lazy=True), check=False)
+    except OSError as error:  # a job at its limit of processes must still end
+        log.warning("%r is left as a dead mount (%s); `chunkfs unmount` clears it", mountpoint, error.strerror)
 
 
 def _explain(complaints: str, mountpoint: str) -> ChunkfsError:

@@ -29,7 +29,8 @@ class Pruner:
         if self._lookups >= LOOKUPS_BETWEEN_PRUNES:
             paths, self._top_level, self._lookups = self._top_level, {}, 0
             # Not in this thread: the kernel would wait for the very request that we are answering.
-            threading.Thread(target=self._prune, args=(paths.copy(),), daemon=True).start()
+            with contextlib.suppress(RuntimeError):  # at the job's limit of threads; the next prune makes up for it
+                threading.Thread(target=self._prune, args=(paths.copy(),), daemon=True).start()
 
     def _prune(self, paths: dict[bytes, bool]) -> None:
         for path in paths:

@@ -30,6 +30,7 @@ class Session:
     def mount(self, mountpoint: str, options: Sequence[str], operations: object, size: int) -> bool:
         """If it fails, libfuse says why on standard error."""
         library = self._library
+        self._operations = operations  # the binding drops its callbacks at the end, while threads may still call them
         words = [b"chunkfs", b"-o", os.fsencode(",".join(options)), b"-f", os.fsencode(mountpoint)]
         values = (c_char_p * (len(words) + 1))(*words)
         if self.version == 2:
