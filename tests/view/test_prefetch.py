@@ -1,15 +1,19 @@
 import itertools
 import random
+import threading
 import time
 
 import numpy as np
 import pytest
 
 import chunkfs
+from chunkfs.view.assembly import Assembler
 from chunkfs.view.cpus import cgroup_quotas
+from chunkfs.view.prefetch import SweepWatcher
 from chunkfs.view.sweeps import SweepTracker
 from support.mounts import eventually
 from support.n5 import write_n5
+from support.servers import faulty_server
 from support.voxels import noise
 
 GRID = (15, 14, 17)
@@ -87,3 +91,48 @@ def test_nothing_is_decoded_ahead_of_readers_that_already_use_every_processor(tm
                 content.read(0, 16)
         time.sleep(0.1)  # lets a wrongly started prefetch show
         assert tree._handle.tree.decoder.decoded == 100
+
+
+def test_a_prefetch_thread_that_cannot_start_does_not_fail_the_read(tmp_path, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    array = noise(8 * 40)
+    with chunkfs.open(write_n5(tmp_path, array)) as tree:
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+        assert b"".join(tree.read_bytes(str(index))[8:] for index in range(40)) == array.tobytes()
+
+
+def cells_asked_ahead(monkeypatch, source, paths, **options):
+    """For each read, how many cells it adds to those that are to be prefetched."""
+    monkeypatch.setattr(SweepWatcher, "_work", lambda watcher: None)
+    with faulty_server(source) as server, chunkfs.open(server.url, **options) as tree:
+        jobs = tree._handle.tree._watcher._jobs
+        for path in paths:
+            tree.read_bytes(path)
+            yield sum(len(jobs.get()[-1]) for _ in range(jobs.qsize()))
+
+
+def test_a_cutout_of_a_remote_volume_fetches_little_beyond_its_rows(tmp_path, monkeypatch):
+    array = np.zeros((12, 200), "uint8")
+    array[:, :8] = 1
+    paths = [f"{x}/{y}" for x, y in np.ndindex(12, 8)]
+    assert sum(cells_asked_ahead(monkeypatch, write_n5(tmp_path, array, chunk=1), paths)) < 3 * len(paths)
+
+
+def test_prefetch_of_split_chunks_leaves_room_for_their_sources(tmp_path, monkeypatch):
+    source = write_n5(tmp_path, np.ones((1024, 512, 64), "uint8"), chunk=(64, 512, 64))  # 2 MiB each
+    paths = [f"{x}/0/0" for x in range(4)]
+    assert 0 < sum(cells_asked_ahead(monkeypatch, source, paths, block_size=64, cache_size="16M")) <= 3
+
+
+def test_a_chunk_that_fails_midway_leaves_none_of_its_sources_reserved(tmp_path, monkeypatch):
+    def fail(assembler, voxels):
+        raise MemoryError
+
+    monkeypatch.setattr(Assembler, "_extract", fail)
+    with chunkfs.open(write_n5(tmp_path, noise(48) | 1), block_size=20) as tree:
+        with pytest.raises(chunkfs.SourceError, match="memory") as caught:
+            tree.read_bytes("0")
+        assert caught.value.__traceback__  # someone still holds the error
+        assert not tree._handle.tree.cache._flights

@@ -1,10 +1,11 @@
 """An N5 dataset over a volume: which of its chunks exist, and what they hold. `Geometry` defines the words."""
 
+import contextlib
 import functools
 import itertools
 import math
 import struct
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -71,7 +72,9 @@ class Dataset:
         try:
             if self._is_one_to_one and sources:
                 return self._assembler.convert(cell, self.decoder.decode(self.volume, *sources[0]))
-            return self._assembler.assemble(cell, sources, self._source_voxels(sources))
+            # A traceback would keep the generator alive, and with it the reservations that others wait for.
+            with contextlib.closing(self._source_voxels(sources)) as decoded:
+                return self._assembler.assemble(cell, sources, decoded)
         except Exception as error:
             raise as_source_error(error, sources[0][1].file if sources else f"cell {list(cell)}")  # noqa: B904
 
@@ -170,7 +173,7 @@ class Dataset:
         locations: Iterable[Location | None] = self.decoder.store.map(locate, source_cells.points())
         return ((cell, at) for cell, at in zip(source_cells.points(), locations, strict=True) if at is not None)
 
-    def _source_voxels(self, sources: Sequence[Stored]) -> Iterator[tuple[int, NDArray[Any]]]:
+    def _source_voxels(self, sources: Sequence[Stored]) -> Generator[tuple[int, NDArray[Any]], None, None]:
         decoder, volume = self.decoder, self.volume
         if not self.geometry.shares_sources:  # so they are not worth keeping
             yield from decoder.decode_many(volume, sources)

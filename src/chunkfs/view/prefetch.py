@@ -1,10 +1,11 @@
 """Decoding ahead of a reader that sweeps a dataset. Whatever goes wrong here is left for the reader to find."""
 
+import contextlib
 import logging
 import math
 import queue
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from typing import NamedTuple
 
 from chunkfs.cache import Cache
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 _READS_REMEMBERED = 4096
 _REMOTE_EAGERNESS = 8  # cells fetched ahead for each that has been read
+_SWEEPS_REMEMBERED = 32
 
 
 class _Pace(NamedTuple):
@@ -50,6 +52,7 @@ class SweepWatcher:
         self._workers = 0
         # These may have left the cache for the kernel's.
         self._read: OrderedDict[tuple[int, Cell], None] = OrderedDict()
+        self._sweeps: deque[Sweep] = deque(maxlen=_SWEEPS_REMEMBERED)
         self._opened = 0
         self._loading = 0
         self._readers = 1.0  # an estimate of how many are at work
@@ -90,8 +93,9 @@ class SweepWatcher:
         batch = max(1, min(self._pace.batch_bytes // chunk_bytes, self._pace.batch_cells))
         # How far the reader has come sets how far we go, so that a short run wastes little. Reads out of order come
         # from several threads, which keep local processors busy by themselves but cannot hide a server's latency.
-        earned = _REMOTE_EAGERNESS * sweep.reads if self._is_remote else sweep.orderly_reads - 2
-        depth = min(earned, batch * self._pace.batches, self._budget // chunk_bytes)
+        earned = self._eagerness(sweep) * sweep.reads if self._is_remote else sweep.orderly_reads - 2
+        room = self._budget // max(chunk_bytes, dataset.volume.chunk_bytes)  # a split chunk brings its whole source
+        depth = min(earned, batch * self._pace.batches, room)
         batch = 1 << max(1, min(batch, depth // 2)).bit_length() - 1  # files group their cells in powers of two
         sweep.frontier = max(sweep.frontier, sweep.head)
         while (first := sweep.frontier + 1) < sweep.order.length and self._jobs.qsize() < self._pace.batches:
@@ -100,8 +104,16 @@ class SweepWatcher:
             sweep.frontier = last
             self._jobs.put((dataset, sweep, sweep.order, range(first, min(last + 1, sweep.order.length))))
             if self._workers < self._pace.workers:
-                self._workers += 1
-                threading.Thread(target=self._work, name="chunkfs-prefetch", daemon=True).start()
+                with contextlib.suppress(RuntimeError):  # the job may have no more threads
+                    threading.Thread(target=self._work, name="chunkfs-prefetch", daemon=True).start()
+                    self._workers += 1
+
+    def _eagerness(self, sweep: Sweep) -> int:
+        """Low once other sweeps have left more unread than they read, as the rows of a cutout do."""
+        if sweep not in self._sweeps:
+            self._sweeps.append(sweep)
+        waste = sum(other.frontier - other.head - other.reads for other in self._sweeps if other is not sweep)
+        return 1 if waste > 0 else _REMOTE_EAGERNESS
 
     def _work(self) -> None:
         give_way()
