@@ -162,6 +162,32 @@ def test_requests_are_answered_while_all_the_usual_threads_are_stuck():
         asyncio.run(ask(_Application(site, few, many)))
 
 
+def test_requests_do_not_queue_for_long_behind_threads_that_only_wait(monkeypatch):
+    monkeypatch.setattr("chunkfs.tools.serve.server._LONGEST_QUEUE_SECONDS", 3600)
+    test_requests_are_answered_while_all_the_usual_threads_are_stuck()
+
+
+def test_requests_take_turns_when_no_more_threads_can_start(monkeypatch):
+    asked, refusals = [], threading.Semaphore(0)
+
+    def answer(request):
+        asked.append(request)
+        return request > 0 or all(refusals.acquire(timeout=30) for _ in range(4))
+
+    def refuse(thread):
+        refusals.release()
+        raise RuntimeError("can't start new thread")
+
+    async def ask(application):
+        return await asyncio.wait_for(asyncio.gather(*map(application._answer, range(3))), 30)
+
+    with ThreadPoolExecutor(4) as few, ThreadPoolExecutor(4) as many:
+        few.submit(int).result()
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+        assert all(asyncio.run(ask(_Application(SimpleNamespace(answer=answer), few, many))))
+    assert asked == [0, 1, 2]
+
+
 def test_a_header_that_never_ends_is_cut_off(served):
     with socket.create_connection(("127.0.0.1", urlsplit(served.url).port), timeout=30) as connection:
         with pytest.raises(ConnectionError):

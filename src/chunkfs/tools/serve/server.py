@@ -1,10 +1,13 @@
 """The socket, and a Site behind uvicorn. The event loop only moves bytes; threads read and decode."""
 
 import asyncio
+import contextlib
 import errno
 import ipaddress
 import signal
 import socket
+import threading
+import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -24,7 +27,8 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
 _MOST_THREADS = 64
-_LONGEST_QUEUE_SECONDS = 0.1
+_SHORTEST_QUEUE_SECONDS, _LONGEST_QUEUE_SECONDS = 0.004, 0.1
+_WAITING = 0.5  # of one core; a process that uses less while requests queue up is waiting for its source
 _MOST_HEADER_BYTES = 64 << 10
 _IDLE_SECONDS = 75
 _GRACE_SECONDS = 2
@@ -60,6 +64,8 @@ class Server:
         """Answer until SIGINT or SIGTERM."""
         many = ThreadPoolExecutor(_MOST_THREADS, "chunkfs-serve")
         few = many if is_url(tree.spec.source) else ThreadPoolExecutor(tree.decoder.threads, "chunkfs-serve")
+        for threads in (few, many):
+            threads.submit(int)  # so that each has a thread, should the job reach its limit later
         config = uvicorn.Config(
             _Application(Site(tree, self._policy), few, many),
             interface="asgi3",
@@ -127,13 +133,27 @@ class _Application:
         """More threads than processors would only fight for the GIL, so the others wait until the few are stuck."""
         loop = asyncio.get_running_loop()
         response: asyncio.Future[Response] = loop.create_future()
+        timer: asyncio.TimerHandle
+        taken = threading.Lock()
+        start, cpu = time.monotonic(), time.process_time()
 
         def work() -> None:
-            result = self._site.answer(request)
-            loop.call_soon_threadsafe(lambda: None if response.cancelled() else response.set_result(result))
+            if taken.acquire(blocking=False):
+                result = self._site.answer(request)
+                loop.call_soon_threadsafe(lambda: None if response.cancelled() else response.set_result(result))
 
-        job = self._few.submit(work)
-        timer = loop.call_later(_LONGEST_QUEUE_SECONDS, lambda: job.cancel() and self._many.submit(work))
+        def check() -> None:
+            nonlocal timer
+            if taken.locked():
+                return
+            waited = time.monotonic() - start
+            if waited < _LONGEST_QUEUE_SECONDS and time.process_time() - cpu > _WAITING * waited:
+                timer = loop.call_later(waited, check)
+            else:
+                _offer(self._many, work)
+
+        _offer(self._few, work)
+        timer = loop.call_later(_SHORTEST_QUEUE_SECONDS, check)
         try:
             return await response
         finally:
@@ -153,6 +173,11 @@ class _Application:
             pass  # uvicorn cuts the connection of an unfinished answer, which a client takes for an error
         finally:
             departure.cancel()
+
+
+def _offer(threads: ThreadPoolExecutor, work: Callable[[], None]) -> None:
+    with contextlib.suppress(RuntimeError):  # the job may have no more threads; the work is queued for those it has
+        threads.submit(work)
 
 
 async def _departure(receive: Receive) -> None:
