@@ -168,24 +168,26 @@ def test_requests_do_not_queue_for_long_behind_threads_that_only_wait(monkeypatc
 
 
 def test_requests_take_turns_when_no_more_threads_can_start(monkeypatch):
-    asked, refusals = [], threading.Semaphore(0)
+    asked, all_asked = [], threading.Event()
 
     def answer(request):
         asked.append(request)
-        return request > 0 or all(refusals.acquire(timeout=30) for _ in range(4))
+        if len(asked) == 4:
+            all_asked.set()
+        return request > 0 or all_asked.wait(30)
 
     def refuse(thread):
-        refusals.release()
         raise RuntimeError("can't start new thread")
 
     async def ask(application):
-        return await asyncio.wait_for(asyncio.gather(*map(application._answer, range(3))), 30)
+        return await asyncio.wait_for(asyncio.gather(*map(application._answer, range(4))), 30)
 
     with ThreadPoolExecutor(4) as few, ThreadPoolExecutor(4) as many:
-        few.submit(int).result()
+        for threads in (few, many):
+            threads.submit(int).result()
         monkeypatch.setattr(threading.Thread, "start", refuse)
         assert all(asyncio.run(ask(_Application(SimpleNamespace(answer=answer), few, many))))
-    assert asked == [0, 1, 2]
+    assert sorted(asked) == [0, 1, 2, 3]
 
 
 def test_a_header_that_never_ends_is_cut_off(served):

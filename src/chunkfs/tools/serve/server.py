@@ -6,7 +6,6 @@ import errno
 import ipaddress
 import signal
 import socket
-import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -27,7 +26,8 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
 _MOST_THREADS = 64
-_SHORTEST_QUEUE_SECONDS, _LONGEST_QUEUE_SECONDS = 0.004, 0.1
+_TICK_SECONDS = 0.008
+_LONGEST_QUEUE_SECONDS = 0.1
 _WAITING = 0.5  # of one core; a process that uses less while requests queue up is waiting for its source
 _MOST_HEADER_BYTES = 64 << 10
 _IDLE_SECONDS = 75
@@ -115,6 +115,8 @@ class _Application:
         self._site = site
         self._few = few
         self._many = many
+        self._queued: dict[Callable[[], None], float] = {}  # since when; whoever pops one sees that it is done
+        self._watcher: asyncio.Task[None] | None = None
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         asked: dict[str, str] = {}
@@ -133,31 +135,26 @@ class _Application:
         """More threads than processors would only fight for the GIL, so the others wait until the few are stuck."""
         loop = asyncio.get_running_loop()
         response: asyncio.Future[Response] = loop.create_future()
-        timer: asyncio.TimerHandle
-        taken = threading.Lock()
-        start, cpu = time.monotonic(), time.process_time()
 
         def work() -> None:
-            if taken.acquire(blocking=False):
-                result = self._site.answer(request)
-                loop.call_soon_threadsafe(lambda: None if response.cancelled() else response.set_result(result))
+            result = self._site.answer(request)
+            loop.call_soon_threadsafe(lambda: None if response.cancelled() else response.set_result(result))
 
-        def check() -> None:
-            nonlocal timer
-            if taken.locked():
-                return
-            waited = time.monotonic() - start
-            if waited < _LONGEST_QUEUE_SECONDS and time.process_time() - cpu > _WAITING * waited:
-                timer = loop.call_later(waited, check)
-            else:
-                _offer(self._many, work)
+        self._queued[work] = time.monotonic()
+        _offer(self._few, lambda: work() if self._queued.pop(work, 0) else None)
+        if self._watcher is None or self._watcher.done():
+            self._watcher = loop.create_task(self._watch_queue())
+        return await response
 
-        _offer(self._few, work)
-        timer = loop.call_later(_SHORTEST_QUEUE_SECONDS, check)
-        try:
-            return await response
-        finally:
-            timer.cancel()
+    async def _watch_queue(self) -> None:
+        while self._queued:
+            start, cpu = time.monotonic(), time.process_time()
+            await asyncio.sleep(_TICK_SECONDS)
+            now = time.monotonic()
+            is_waiting = time.process_time() - cpu < _WAITING * (now - start)
+            for work, since in self._queued.copy().items():
+                if (is_waiting or now - since > _LONGEST_QUEUE_SECONDS) and self._queued.pop(work, 0):
+                    _offer(self._many, work)
 
     async def _stream(self, pieces: Iterator[bytes], receive: Receive, send: Send) -> None:
         """`send` waits for a slow client, but says nothing about one that has left."""
@@ -175,7 +172,7 @@ class _Application:
             departure.cancel()
 
 
-def _offer(threads: ThreadPoolExecutor, work: Callable[[], None]) -> None:
+def _offer(threads: ThreadPoolExecutor, work: Callable[[], object]) -> None:
     with contextlib.suppress(RuntimeError):  # the job may have no more threads; the work is queued for those it has
         threads.submit(work)
 
