@@ -30,3 +30,11 @@ def test_closing_ends_the_threads_and_later_calls_still_run():
         thread.join(30)
         assert not thread.is_alive()
     assert list(workers.map(str, range(3))) == ["0", "1", "2"]
+
+
+def test_calls_still_run_in_a_job_that_may_have_no_more_threads(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert list(Workers(3).map(str, range(5))) == list("01234")

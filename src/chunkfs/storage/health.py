@@ -47,8 +47,12 @@ class Health:
         with self._lock:
             if self._checker is None or not self._checker.is_alive():
                 self._check_ends = time.monotonic() + self._patience
-                self._checker = threading.Thread(target=self._check, args=[self.ping], daemon=True)
-                self._checker.start()
+                checker = threading.Thread(target=self._check, args=[self.ping], daemon=True)
+                try:
+                    checker.start()
+                except RuntimeError:  # the job may have no more threads, so the request itself must find out
+                    return
+                self._checker = checker
             checker = self._checker
         checker.join(max(0.0, self._check_ends - time.monotonic()))
         if cause := self._slow_failure:

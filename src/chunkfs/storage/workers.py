@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from itertools import islice
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -48,11 +49,13 @@ class Workers:
         with self._lock:
             if self._closed:
                 return future
-            self._tasks.put((future, function, item))
-            self._unfinished += 1
-            if self._started < min(self._unfinished, self._count):
-                self._started += 1
-                threading.Thread(target=self._work, name="chunkfs-request", daemon=True).start()
+            if self._started <= min(self._unfinished, self._count - 1):
+                with suppress(RuntimeError):  # the job may have no more threads; `map` then makes the call itself
+                    threading.Thread(target=self._work, name="chunkfs-request", daemon=True).start()
+                    self._started += 1
+            if self._started:
+                self._tasks.put((future, function, item))
+                self._unfinished += 1
         return future
 
     def _work(self) -> None:
