@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import sys
 import threading
 
 
@@ -25,6 +26,13 @@ def tune_process() -> None:
 
 def give_way() -> None:
     """Let threads that someone is waiting for displace the calling one. Only a little: it may hold the GIL."""
-    with contextlib.suppress(OSError, AttributeError):  # only on Linux is this a matter of one thread
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        os.nice(5)
+    if sys.platform == "linux":  # elsewhere, the whole process would
+        set_patient(0, True)
+        with contextlib.suppress(OSError):
+            os.nice(5)
+
+
+def set_patient(thread: int, is_patient: bool) -> None:
+    """A patient thread does not displace a running one when it wakes, though its share of the time is the same."""
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(thread, os.SCHED_BATCH if is_patient else os.SCHED_OTHER, os.sched_param(0))

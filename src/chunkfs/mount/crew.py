@@ -9,8 +9,10 @@ import select
 import threading
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from chunkfs.mount.session import Session
+from chunkfs.tuning import set_patient
 
 MOST_THREADS = 128
 _TICK = 0.004  # seconds; a stalled read holds up the others for one or two of these
@@ -19,12 +21,17 @@ _TICKS_TO_CALM_DOWN = 50
 _WAITING, _BUSY = 0.5, 0.75
 
 
-class Crew:
-    """`decoding_threads` says how many threads the chunks now being read would keep busy."""
+class Workload(NamedTuple):
+    decoding_threads: int  # that the chunks now being read would keep busy
+    is_prefetching: bool
 
-    def __init__(self, session: Session, decoding_threads: Callable[[], int]) -> None:
+
+class Crew:
+    def __init__(self, session: Session, workload: Callable[[], Workload]) -> None:
         self._session = session
-        self._decoding_threads = decoding_threads
+        self._workload = workload
+        self._is_patient = False
+        self._thread_ids: list[int] = []
         self._change = threading.Condition()
         self._answered: list[int] = []  # by each thread
         self._size = 0  # the threads that are numbered from here on rest
@@ -45,17 +52,20 @@ class Crew:
             events = sum(event for _, event in device.poll(0))
             if events & ~select.POLLIN:
                 return
+            decoding_threads, is_prefetching = self._workload()
+            # Displacing a busy reader for each request costs more than it gains. Displacing a prefetch does not.
+            self._set_patient(not is_prefetching)
             if events:  # no thread is free
                 load += ((time.process_time() - cpu) / (time.monotonic() - start) - load) / 4
                 if load < _WAITING:
                     for_waiting = min(for_waiting + 1 + for_waiting // 2, MOST_THREADS)
                 elif load > _BUSY:
                     for_waiting = for_waiting * 3 // 4
-                self._resize(self._size_with(self._decoding_threads() + for_waiting, before))
+                self._resize(self._size_with(decoding_threads + for_waiting, before))
                 calm_ticks = 0
             elif (calm_ticks := calm_ticks + 1) >= _TICKS_TO_CALM_DOWN:
                 for_waiting, calm_ticks = for_waiting * 3 // 4, 0
-                self._resize(min(self._size, self._decoding_threads() + for_waiting))
+                self._resize(min(self._size, decoding_threads + for_waiting))
                 if before == self._answered:
                     device.poll()  # an idle mount does not tick
 
@@ -65,6 +75,12 @@ class Crew:
         for number in range(min(self._size, len(before))):
             size += number < size and self._answered[number] == before[number]
         return min(size, MOST_THREADS)
+
+    def _set_patient(self, is_patient: bool) -> None:
+        if is_patient != self._is_patient:
+            self._is_patient = is_patient
+            for thread in self._thread_ids:
+                set_patient(thread, is_patient)
 
     def _resize(self, size: int) -> None:
         with self._change:
@@ -80,6 +96,8 @@ class Crew:
             self._size = size
 
     def _work(self, number: int) -> None:
+        self._thread_ids.append(threading.get_native_id())
+        set_patient(0, self._is_patient)
         buffer = self._session.new_buffer()
         while True:
             if number >= self._size:
