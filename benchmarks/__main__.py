@@ -44,13 +44,15 @@ def draw(results: list[tuple[Race, float]], path: Path) -> None:
     axes = Figure((9, 0.42 * len(targeted) + 1), layout="constrained").subplots()
     names = [f"{race.work}\nagainst {race.peer}" for race, _ in targeted]
     colours = ["#3b78b5" if ratio <= (race.target or 0) else "#d1603d" for race, ratio in targeted]
-    axes.bar_label(axes.barh(names, [ratio for _, ratio in targeted], color=colours), fmt="%.2f", padding=3)
+    axes.barh(names, [ratio for _, ratio in targeted], color=colours)
+    for name, (race, ratio) in zip(names, targeted, strict=True):
+        axes.text(max(ratio, race.target or 0) + 0.05, name, f"{ratio:.2f}", va="center")
     axes.plot([race.target for race, _ in targeted], names, "k|", markersize=18, label="target")
     axes.axvline(1, color="grey", linewidth=0.6, zorder=0)
     axes.set_xlabel("time, as a ratio to the peer (lower is better)")
     axes.tick_params("y", labelsize=8)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, loc="lower right")
     axes.figure.savefig(path, dpi=100)
 
 

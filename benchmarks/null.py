@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from chunkfs.mount import adapter, libfuse
-from chunkfs.mount.crew import Workload
 from chunkfs.mount.session import Session
 
 
@@ -37,8 +36,8 @@ class Null(adapter.Filesystem):
         ctypes.memmove(buffer, data.ctypes.data, len(data))
         return len(data)
 
-    def workload(self) -> Workload:
-        return Workload(decoding_threads=1, is_prefetching=False)
+    def decoding_threads(self) -> int:
+        return 1
 
     def release(self, path: Any, info: Any) -> int:
         return 0

@@ -107,7 +107,7 @@ def cells_asked_ahead(monkeypatch, source, paths, **options):
     """For each read, how many cells it adds to those that are to be prefetched."""
     monkeypatch.setattr(SweepWatcher, "_work", lambda watcher: None)
     with faulty_server(source) as server, chunkfs.open(server.url, **options) as tree:
-        jobs = tree._handle.tree.watcher._jobs
+        jobs = tree._handle.tree._watcher._jobs
         for path in paths:
             tree.read_bytes(path)
             yield sum(len(jobs.get()[-1]) for _ in range(jobs.qsize()))

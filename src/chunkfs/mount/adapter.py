@@ -16,7 +16,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from chunkfs.errors import AccessDeniedError, ChunkfsError, SourceChangedError, printable
-from chunkfs.mount.crew import MOST_THREADS, Crew, Workload
+from chunkfs.mount.crew import MOST_THREADS, Crew
 from chunkfs.mount.files import LookAgainError, OpenFiles, Pages
 from chunkfs.mount.pruning import Pruner
 from chunkfs.mount.session import Session
@@ -118,8 +118,8 @@ class Filesystem:
     def init(self) -> None:
         self._on_ready()
 
-    def workload(self) -> Workload:
-        return Workload(self._tree.decoder.useful_threads, self._tree.watcher.is_prefetching)
+    def decoding_threads(self) -> int:
+        return self._tree.decoder.useful_threads
 
     def _fail(self, error: Exception) -> int:
         """Never ENOENT: readers take that for an empty chunk."""
@@ -174,7 +174,7 @@ def serve(filesystem: Filesystem, session: Session, mountpoint: str, name: str, 
 
     def main(count: int, words: object, operations: object, size: int, data: None) -> int:
         if session.mount(mountpoint, options, operations, size):
-            Crew(session, filesystem.workload).run()
+            Crew(session, filesystem.decoding_threads).run()
         return 0
 
     # The binding builds the table of callbacks and hands it to libfuse's main loop, whose place we take.

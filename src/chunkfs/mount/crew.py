@@ -9,7 +9,6 @@ import select
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 from chunkfs.mount.session import Session
 from chunkfs.tuning import set_patient
@@ -21,15 +20,12 @@ _TICKS_TO_CALM_DOWN = 50
 _WAITING, _BUSY = 0.5, 0.75
 
 
-class Workload(NamedTuple):
-    decoding_threads: int  # that the chunks now being read would keep busy
-    is_prefetching: bool
-
-
 class Crew:
-    def __init__(self, session: Session, workload: Callable[[], Workload]) -> None:
+    """`decoding_threads` says how many threads the chunks now being decoded would keep busy, or 0 if there are none."""
+
+    def __init__(self, session: Session, decoding_threads: Callable[[], int]) -> None:
         self._session = session
-        self._workload = workload
+        self._decoding_threads = decoding_threads
         self._is_patient = False
         self._thread_ids: list[int] = []
         self._change = threading.Condition()
@@ -52,9 +48,9 @@ class Crew:
             events = sum(event for _, event in device.poll(0))
             if events & ~select.POLLIN:
                 return
-            decoding_threads, is_prefetching = self._workload()
-            # Displacing a busy reader for each request costs more than it gains. Displacing a prefetch does not.
-            self._set_patient(not is_prefetching)
+            # Readers of the kernel's cache only open and close, and displacing them for that costs more than it gains.
+            self._set_patient(not self._decoding_threads())
+            decoding_threads = self._decoding_threads() or 1
             if events:  # no thread is free
                 load += ((time.process_time() - cpu) / (time.monotonic() - start) - load) / 4
                 if load < _WAITING:

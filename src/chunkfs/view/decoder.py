@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import queue
 import threading
 import time
@@ -23,6 +24,7 @@ Stored = tuple[Cell, Location]
 _LONGEST_WAIT_FOR_TURN = 10.0
 # About what a chunk costs in Python, which only one thread can run at a time.
 _SECONDS_WITH_THE_GIL = 0.0001
+_IDLE_SECONDS = 0.02
 
 
 class Decoder:
@@ -33,6 +35,7 @@ class Decoder:
         self.cache = store.cache
         self.threads = threads
         self.decoded = 0
+        self._last_decode = -math.inf
         self._typical_seconds = 0.0  # of processor time, for one of the latest chunks
         # A number that stands for a layout or volume in cache keys: quick to hash, and the same after unchanged
         # metadata has been read again.
@@ -45,7 +48,9 @@ class Decoder:
 
     @property
     def useful_threads(self) -> int:
-        """How many threads can work on chunks like the latest without getting in each other's way."""
+        """How many threads can work on chunks like the latest without getting in each other's way. 0 if idle."""
+        if time.monotonic() > self._last_decode + _IDLE_SECONDS:
+            return 0
         return max(1, min(self.threads, round(self._typical_seconds / _SECONDS_WITH_THE_GIL)))
 
     def locate(self, volume: Volume, cell: Cell) -> Location | None:
@@ -106,6 +111,7 @@ class Decoder:
                 self._turns.put(True)
         with self._counting:
             self.decoded += 1
+            self._last_decode = time.monotonic()
             self._typical_seconds += (time.thread_time() - start - self._typical_seconds) / 8
         return voxels
 

@@ -5,7 +5,6 @@ import logging
 import math
 import queue
 import threading
-import time
 from collections import OrderedDict, deque
 from typing import NamedTuple
 
@@ -54,14 +53,9 @@ class SweepWatcher:
         # These may have left the cache for the kernel's.
         self._read: OrderedDict[tuple[int, Cell], None] = OrderedDict()
         self._sweeps: deque[Sweep] = deque(maxlen=_SWEEPS_REMEMBERED)
-        self._last_job = -math.inf
         self._opened = 0
         self._loading = 0
         self._readers = 1.0  # an estimate of how many are at work
-
-    @property
-    def is_prefetching(self) -> bool:
-        return time.monotonic() < self._last_job + 0.05
 
     def count_open(self) -> int:
         """A reader has opened a chunk. Gives the ticket for `begin_load`."""
@@ -107,7 +101,7 @@ class SweepWatcher:
         while (first := sweep.frontier + 1) < sweep.order.length and self._jobs.qsize() < self._pace.batches:
             if (last := first | batch - 1) > sweep.head + depth:
                 return
-            sweep.frontier, self._last_job = last, time.monotonic()
+            sweep.frontier = last
             self._jobs.put((dataset, sweep, sweep.order, range(first, min(last + 1, sweep.order.length))))
             if self._workers < self._pace.workers:
                 with contextlib.suppress(RuntimeError):  # the job may have no more threads

@@ -52,14 +52,14 @@ class Tree:
         self.cache = Cache(spec.access.cache_size, spec.access.ttl / 2)
         self._source = open_source(spec.source, self.cache, spec.access)
         self.decoder = Decoder(self._source.store, spec.access.threads or usable_cpus())
-        self.watcher = SweepWatcher(self.decoder, spec.access.prefetch)
-        self._builder = Builder(spec.view, self.decoder, self.watcher)
+        self._watcher = SweepWatcher(self.decoder, spec.access.prefetch)
+        self._builder = Builder(spec.view, self.decoder, self._watcher)
         self._folders = Cache(_FOLDER_BYTES)
         self._visited = VisitedDatasets()
         self._said = Cache(4 << 20)
         self._counting = threading.Lock()
         # Idle threads would keep the cache alive after a tree that nobody closed is dropped.
-        self.close = weakref.finalize(self, _release, self.watcher, self._source.store)
+        self.close = weakref.finalize(self, _release, self._watcher, self._source.store)
         try:
             self._survey()
         except BaseException:
