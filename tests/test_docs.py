@@ -1,0 +1,60 @@
+"""The manual's links lead somewhere, and its first examples give what it shows."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support.mounts import CHUNKFS, chunkfs_command
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_a_page_and_a_heading(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
+
+
+def test_the_readme_shows_what_its_commands_print(tmp_path):
+    (transcript,) = blocks("README.md", "console")
+    lines = transcript.replace("/tmp/", f"{tmp_path}/").splitlines()
+    script = "\n".join(line[2:] for line in lines if line.startswith("$ "))
+    environment = os.environ | {"PATH": f"{Path(CHUNKFS).parent}:{os.environ['PATH']}"}
+    try:
+        printed = subprocess.check_output(["sh", "-ec", script], cwd=ROOT, env=environment, text=True, timeout=60)
+    finally:
+        chunkfs_command("unmount", "--lazy", tmp_path / "tissue.n5", check=False)
+    assert printed.split() == " ".join(line for line in lines if not line.startswith("$ ")).split()
+
+
+def test_the_python_recipes_read_the_same_section(mount, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    root = mount("examples/webknossos")
+
+    def section(code):
+        exec(code.replace("/tmp/tissue.n5", str(root)), names := {})
+        return names["section"]
+
+    ours = section(*blocks("README.md", "python"))
+    tensorstore, z5py = map(section, blocks("docs/readers.md", "python")[:2])
+    assert ours.any()
+    assert ours.tolist() == tensorstore.tolist() == z5py.T.tolist()
