@@ -11,7 +11,7 @@ def tune_process() -> None:
     """Call it before NumPy is imported."""
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would start a thread per core, for algebra that we never do
     # Reuse freed chunk buffers, since faulting in fresh pages costs more than most decodes. And share them among
-    # threads, or each of libfuse's would keep a heap of its own.
+    # threads, or each would keep a heap of its own.
     trim_threshold, mmap_threshold, arena_max = -1, -3, -8
     with contextlib.suppress(AttributeError):  # only glibc has it
         for parameter, value in ((trim_threshold, 64 << 20), (mmap_threshold, 32 << 20), (arena_max, 1)):
@@ -35,4 +35,5 @@ def give_way() -> None:
 def set_patient(thread: int, is_patient: bool) -> None:
     """A patient thread does not displace a running one when it wakes, though its share of the time is the same."""
     with contextlib.suppress(OSError):
-        os.sched_setscheduler(thread, os.SCHED_BATCH if is_patient else os.SCHED_OTHER, os.sched_param(0))
+        if os.sched_getscheduler(thread) in (os.SCHED_OTHER, os.SCHED_BATCH):  # any other is the user's choice
+            os.sched_setscheduler(thread, os.SCHED_BATCH if is_patient else os.SCHED_OTHER, os.sched_param(0))

@@ -22,7 +22,7 @@ class Pruner:
         self._top_level: dict[bytes, bool] = {}  # path: whether it is a folder
 
     def count(self, path: bytes, is_folder: bool) -> None:
-        """Call from within a request that has found `path`."""
+        """A look-up has found `path`."""
         if path.rfind(b"/") == 0 and path != b"/":
             self._top_level[path] = is_folder
         self._lookups += 1
