@@ -63,7 +63,8 @@ def run(workers: Workers, function: Callable[[Tree, T], R], tasks: Iterable[T]) 
 
     def drain(until: int) -> Iterator[tuple[T, R]]:
         while len(pending) > until:
-            for future in wait(pending, return_when=FIRST_COMPLETED).done:
+            # Python notices a Ctrl-C that arrives just before a wait only once that wait ends.
+            for future in wait(pending, timeout=0.5, return_when=FIRST_COMPLETED).done:
                 yield pending.pop(future), future.result()
 
     for task in tasks:
