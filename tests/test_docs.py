@@ -10,7 +10,7 @@ import pytest
 from support.mounts import CHUNKFS, chunkfs_command
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(page, language):
@@ -31,7 +31,7 @@ def test_links_lead_to_a_page_and_a_heading(page):
 
 
 def test_the_readme_lists_every_page():
-    assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
+    assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in ROOT.glob("docs/*.md"))
 
 
 def test_the_readme_shows_what_its_commands_print(tmp_path):
