@@ -37,7 +37,9 @@ class Options(TypedDict, total=False):
     threads: int | None
     prefetch: bool | None
     allow_outside: bool | None
+    all_formats: bool | None
     signed: bool | None
+    requester_pays: bool | None
     endpoint: str | None
     forbidden_is_absent: bool | None
     timeout: float | None

@@ -1,10 +1,16 @@
 """Every failure that chunkfs reports on purpose. The message is meant to be shown as it is."""
 
+import copy
 from types import TracebackType
+from typing import Self
 
 
 class ChunkfsError(Exception):
     """Base of all deliberate errors."""
+
+    def detached(self) -> Self:
+        """A copy to keep, or to raise again. A traceback holds every buffer that its frames refer to."""
+        return copy.copy(self)
 
 
 class SourceError(ChunkfsError):
@@ -22,15 +28,19 @@ class SourceError(ChunkfsError):
         return self.cause if self.where is None else f"{self.where}: {self.cause}"
 
 
-class AccessDeniedError(SourceError):
+class StoreError(SourceError):
+    """The bytes could not be fetched, so nothing is known about them. Any other SourceError is about what they say."""
+
+
+class AccessDeniedError(StoreError):
     """The system, a server or our own confinement refuses access."""
 
 
-class SourceChangedError(SourceError):
+class SourceChangedError(StoreError):
     """A file is no longer the version that an index or an earlier read came from."""
 
 
-class UnlistableError(SourceError):
+class UnlistableError(StoreError):
     """The store can fetch names that it is given but cannot list a folder."""
 
 

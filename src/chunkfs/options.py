@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from typing import Any, Self, TypeVar
 
+from chunkfs.addresses import normalise_source
 from chunkfs.errors import OptionError
 
 T = TypeVar("T")
@@ -59,8 +60,10 @@ class AccessOptions:
     ttl: float = 60.0
     threads: int | None = None  # for decoding; by default, the CPUs that this job may use
     prefetch: bool = True
+    all_formats: bool = False  # in a folder, also open the files that would pass through, such as TIFF
     allow_outside: bool = False
     signed: bool = False
+    requester_pays: bool = False
     endpoint: str | None = None
     forbidden_is_absent: bool = False
     timeout: float = 30.0
@@ -74,7 +77,7 @@ class AccessOptions:
         _parse(self, "ttl", _seconds, "a number of seconds, 0 or more")
         _parse(self, "threads", _thread_count, f"a whole number from 1 to {_MOST_THREADS}")
         _parse(self, "endpoint", _text, "a URL")
-        for name in ("prefetch", "allow_outside", "signed", "forbidden_is_absent"):
+        for name in ("prefetch", "all_formats", "allow_outside", "signed", "requester_pays", "forbidden_is_absent"):
             object.__setattr__(self, name, parse_switch(name, getattr(self, name)))
         _parse(self, "timeout", _wait, f"a number of seconds above 0 and up to {_MOST_SECONDS}")
 
@@ -97,19 +100,6 @@ class TreeSpec:
         given = {name: value for name, value in options.items() if value is not None}
         view = {name: given.pop(name) for name in view_names & given.keys()}
         return cls(normalise_source(source), ViewOptions(**view), AccessOptions(**given))
-
-
-def normalise_source(source: str | bytes | os.PathLike[str]) -> str:
-    """A URL or an absolute path, without Neuroglancer's format prefix: formats are recognised by content."""
-    text = re.sub(r"^(precomputed|n5|zarr[23]?)://", "", os.fsdecode(source))
-    text = re.sub(r"^file://(localhost(?=/))?", "", text)
-    if not text:
-        raise OptionError("SOURCE is empty")
-    return text if is_url(text) or os.path.isabs(text) else os.path.join(os.getcwd(), text)
-
-
-def is_url(source: str) -> bool:
-    return re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", source) is not None
 
 
 def parse_switch(name: str, value: object) -> bool:

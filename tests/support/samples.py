@@ -1,5 +1,6 @@
 """The same array in every format, for the suites that all formats must pass."""
 
+from importlib import import_module
 from typing import NamedTuple
 
 from support.frames import write_b2nd
@@ -41,6 +42,8 @@ FORMATS = {
     "zarr2": Format(lambda path, array: write_zarr(path, array, chunk=CHUNK, version=2), ""),
     "zarr3-shards": Format(lambda path, array: write_zarr(path, array, chunk=CHUNK, shard=2 * SIDE), ""),
 }
+for _module in ("tiffs", "hdf5s", "archives"):
+    FORMATS |= {name: Format(*sample) for name, sample in import_module(f"support.{_module}").SAMPLES.items()}
 
 
 def files_of(source):

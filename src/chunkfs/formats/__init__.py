@@ -1,6 +1,7 @@
 """The list of formats. Each is a package with `recognise(place, opener)`: a node, or None if it is not theirs."""
 
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 
 from chunkfs.errors import SourceError, as_source_error
@@ -20,18 +21,23 @@ FORMATS = {
 }
 
 
-def open_node(place: Place) -> Node:
+# Single files that other programs read as they are. In a folder they pass through, unless all formats are asked for.
+FILE_FORMATS = ("tiff", "hdf5", "mrc", "archive")
+
+
+def open_node(place: Place, all_formats: bool = False) -> Node:
     """The container at `place`, or else the plain file or folder. Raises SourceError if it cannot be opened."""
+    opener = partial(open_node, all_formats=all_formats)
     try:
         if place.store.is_remote and not place.is_file():
             list(place.store.map(_look_ahead, [place / name for names in FORMATS.values() for name in names]))
-        for name in FORMATS:
-            node: Node | None = import_module(f"{__name__}.{name}").recognise(place, open_node)
+        for name in (*FORMATS, *(FILE_FORMATS if all_formats and place.is_file() else ())):
+            node: Node | None = import_module(f"{__name__}.{name}").recognise(place, opener)
             if node is not None:
                 return node
         if place.is_file() and (file := place.file()):
             return Blob.of_file(file)
-        return Folder(place, open_node)
+        return Folder(place, opener)
     except Exception as error:
         raise as_source_error(error, place)  # noqa: B904
 

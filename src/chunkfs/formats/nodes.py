@@ -1,9 +1,9 @@
-"""What a format makes of a source: a lazy tree of nodes. Only the view turns these into N5 paths and attributes."""
+"""What a format makes of a source: a lazy tree of nodes. They know nothing of how they will be shown."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from chunkfs.errors import ChunkfsError
 from chunkfs.formats.volume import Volume
@@ -30,8 +30,24 @@ class Level:
     base_scale: tuple[float, ...] | None = None  # the voxel that --crop counts in; by default the finest level's
     translation: tuple[float, ...] | None = None  # the centre of the voxel at coordinate 0, if the source states it
 
-    dtype_is_guess: bool = False  # only the item size is known, so --dtype may replace it
+    type_doubt: str | None = None  # why only the item size is certain, if so; --dtype may then replace the type
     metadata: Mapping[str, Any] = field(default_factory=dict)  # has no N5 meaning; shown under "chunkfs"
+
+
+class Channel(NamedTuple):
+    """What the source says of one channel."""
+
+    name: str | None = None
+    colour: str | None = None  # RRGGBB
+    window: tuple[float, float] | None = None  # the values to show as black and as the full colour
+
+
+class Related(NamedTuple):
+    """A store that belongs to a segmentation but holds no voxels."""
+
+    kind: Literal["mesh", "skeletons", "segment_properties"]
+    name: str  # the path or URL that the source gives
+    open: "Callable[[], Group]"  # its files as an unsharded store would hold them; raises if it is missing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +58,8 @@ class Pyramid:
     is_labels: bool = False
     max_id: int | None = None
     warnings: tuple[str, ...] = ()
-    related: tuple[str, ...] = ()  # stores that belong to it but are mounted on their own, such as meshes
+    channels: tuple[Channel, ...] = ()  # along the axis "c", or the one channel of an image that has no such axis
+    related: tuple[Related, ...] = ()
     beside: "Group | None" = None  # its children appear next to the levels
 
 
@@ -52,6 +69,7 @@ class Array:
 
     level: Level
     attributes: Mapping[str, Any] = field(default_factory=dict)
+    is_labels: bool = False
     warnings: tuple[str, ...] = ()
 
 
@@ -78,11 +96,13 @@ class Blob:
     def of_error(cls, error: ChunkfsError, mtime: float = 0.0) -> "Blob":
         """A file that may exist but cannot be read."""
 
+        kept = error.detached()
+
         def fail(start: int, stop: int) -> bytes:
-            raise error.with_traceback(None)
+            raise kept.detached()
 
         # Not empty, or the kernel would answer reads by itself.
-        return cls(size=1, mtime=mtime, version=error, read=fail)
+        return cls(size=1, mtime=mtime, version=kept, read=fail)
 
 
 @dataclass(frozen=True)
@@ -101,6 +121,7 @@ class Group(ABC):
     attributes: Mapping[str, Any] | None = None  # None: the group has no attributes.json
     warnings: tuple[str, ...] = ()
     holds_only_files: bool = False  # so whoever looks for arrays need not list it
+    is_unconfirmed: bool = False  # the store cannot tell whether it exists, so only what is found below it counts
 
     @abstractmethod
     def children(self) -> Iterable[Child]:

@@ -3,8 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from chunkfs.codecs import Bytes
 from chunkfs.errors import SourceError
 from chunkfs.grid import Box, Cell, Vector, cell_box, grid_shape
 from chunkfs.limits import MAX_CHUNK_BYTES, MAX_RANK, check_size
-from chunkfs.storage import File
+from chunkfs.storage import File, Store
 
 
 class Location(NamedTuple):
@@ -33,13 +33,15 @@ class Volume(ABC):
     maps it to one that N5 has.
 
     Subclasses are frozen dataclasses of hashable values, and keep indexes in the cache (`File.cached`). Metadata is
-    read again from time to time, and what was decoded stays valid exactly if the new volume equals the old.
+    read again from time to time, and what was decoded stays valid exactly if the new volume equals the old. The same
+    must hold between processes, so fields are plain values, Places and Files, or tuples and dataclasses of those.
     """
 
     shape: Vector
     chunk_shape: Vector
     dtype: np.dtype[Any]
     fill: bytes | None = None  # one item of `dtype` that stands for absent chunks, unless that is zero
+    preferred_order: Literal["<", ">"] = ">"  # set by the reader: the byte order to decode to where that costs nothing
 
     def __post_init__(self) -> None:
         if not 1 <= len(self.shape) <= MAX_RANK or len(self.chunk_shape) != len(self.shape):
@@ -49,6 +51,16 @@ class Volume(ABC):
         if min(self.chunk_shape) < 1:
             raise SourceError(f"the chunk shape {list(self.chunk_shape)} must be at least 1 on every axis")
         check_size(f"a chunk of shape {list(self.chunk_shape)}", self.chunk_bytes, MAX_CHUNK_BYTES)
+
+    @property
+    def store(self) -> Store | None:
+        """Where the chunks lie, which sets the pace of reading. By default, the store of the first Place or File."""
+        return next(_stores(self), None)
+
+    @property
+    def scans_everything(self) -> bool:
+        """Whether `scan` costs as much for a part of the grid as for all, as when all chunks lie in one folder."""
+        return False
 
     @property
     def chunk_bytes(self) -> int:
@@ -74,6 +86,18 @@ class Volume(ABC):
         and byte order will do. Big-endian with the first axis fastest is served without a further copy.
         """
 
+    @property
+    def part_shape(self) -> Vector | None:
+        """The smallest part of a chunk that `read_part` can decode alone. None if chunks decode only as a whole."""
+        return None
+
+    def read_part(self, cell: Cell, location: Location, part: Box) -> NDArray[Any] | None:
+        """Fetch and decode only the voxels of `part`, which counts from the chunk's corner and lies in `box(cell)`.
+
+        None if this chunk must be decoded whole after all. A chunk of the wrong length is damage here too.
+        """
+        return None
+
     @abstractmethod
     def scan(self, cells: Box) -> Iterator[list[Cell] | SourceError]:
         """Walk the stored cells by listing files and reading indexes, so that the cost follows what is stored.
@@ -85,3 +109,14 @@ class Volume(ABC):
     @abstractmethod
     def describe(self, cell: Cell | None = None) -> dict[str, str | int]:
         """For people: "encoding", and "sharding" if any. With a cell, also its address, such as a block number."""
+
+
+def _stores(value: object) -> Iterator[Store]:
+    if isinstance(value, Store):
+        yield value
+    elif is_dataclass(value):
+        for field in fields(value):
+            yield from _stores(getattr(value, field.name))
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _stores(item)

@@ -10,12 +10,13 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
+from chunkfs.addresses import is_url
 from chunkfs.errors import ChunkfsError, MountError
 from chunkfs.mount import libfuse
 from chunkfs.mount.settings import MountSettings
 from chunkfs.mount.status import status
 from chunkfs.mount.table import Mount, mount_at, real_mountpoint
-from chunkfs.options import TreeSpec, is_url
+from chunkfs.options import TreeSpec
 
 
 def start_daemon(spec: TreeSpec, settings: MountSettings) -> tuple["subprocess.Popen[bytes]", list[str]]:

@@ -4,9 +4,10 @@ import os
 import threading
 from typing import TYPE_CHECKING
 
+from chunkfs.addresses import is_url
 from chunkfs.cache import Cache
 from chunkfs.errors import AccessDeniedError, SourceError
-from chunkfs.options import AccessOptions, is_url
+from chunkfs.options import AccessOptions
 from chunkfs.storage.base import Child, File, Place, Stat, Store
 from chunkfs.storage.local import LocalStore
 from chunkfs.storage.urls import redact
@@ -18,7 +19,7 @@ __all__ = ["Child", "File", "Place", "Stat", "Store", "open_source"]
 
 
 def open_source(source: str, cache: Cache, access: AccessOptions) -> Place:
-    """`source` is as `chunkfs.options.normalise_source` returns it. Close the place's store when done."""
+    """`source` is as `chunkfs.addresses.normalise_source` returns it. Close the place's store when done."""
     if is_url(source):
         return _sites(cache, access, source).open(source)
     root = os.path.realpath(source)

@@ -3,9 +3,10 @@
 import re
 import threading
 
+from chunkfs.addresses import normalise_source
 from chunkfs.cache import Cache
 from chunkfs.errors import AccessDeniedError, OptionError, blame
-from chunkfs.options import AccessOptions, normalise_source
+from chunkfs.options import AccessOptions
 from chunkfs.storage.base import Place
 from chunkfs.storage.client import Client
 from chunkfs.storage.remote import RemoteStore

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from chunkfs.addresses import is_url
 from chunkfs.errors import OptionError
-from chunkfs.options import is_url
 from chunkfs.view.tree import Tree
 
 

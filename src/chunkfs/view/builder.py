@@ -69,8 +69,11 @@ class Builder:
         folder = self._pyramid(node, name) if isinstance(node, Pyramid) else self._array(node, name)
         level = node.levels[0] if isinstance(node, Pyramid) else node.level
         folder.format, folder.is_small = level.format, True
-        # A warning that asks for --dtype has been answered if that was given.
-        folder.warnings += tuple(text for text in node.warnings if not (self.options.dtype and "--dtype" in text))
+        folder.warnings += node.warnings
+        if level.type_doubt and self.options.dtype is None and level.volume.grid.size:
+            dtype = level.volume.dtype
+            shown = dtype.name if dtype.kind in "ui" else f"items of {dtype.itemsize} bytes"
+            folder.warnings += (f"{level.type_doubt}, so it is shown as {shown}; pass --dtype if you know its type",)
         return folder
 
     @property
@@ -83,7 +86,7 @@ class Builder:
             pyramid = replace(pyramid, levels=tuple(counted_in(self.image, level) for level in pyramid.levels))
         finest = pyramid.levels[0]
         folder = self._by_component(finest, name, partial(self._channels, pyramid))
-        folder.related = pyramid.related
+        folder.related = tuple(store.name for store in pyramid.related)
         if pyramid.beside is not None:
             folder = JoinedFolder(folder, GroupFolder(pyramid.beside, replace(self, image=finest), name))
         if pyramid.is_labels and pyramid.max_id is None and self.options.max_id is None:
@@ -105,16 +108,16 @@ class Builder:
 
     def _item_dtype(self, level: Level) -> np.dtype[Any]:
         stored = level.volume.dtype
-        if self.options.dtype is None or (self.is_among_others and not level.dtype_is_guess):
+        if self.options.dtype is None or (self.is_among_others and level.type_doubt is None):
             return stored
         asked = parse_dtype(self.options.dtype)
         if asked.itemsize != stored.itemsize:
             raise OptionError(
                 f"--dtype {asked} has {asked.itemsize}-byte items, but these have {stored.itemsize} bytes"
             )
-        if not level.dtype_is_guess and asked.newbyteorder("=") != stored.newbyteorder("="):
+        if level.type_doubt is None and asked.newbyteorder("=") != stored.newbyteorder("="):
             raise OptionError(f"--dtype is for sources that record no type, but this one records {stored.name}")
-        return asked if level.dtype_is_guess else stored
+        return asked if level.type_doubt else stored
 
     def _channels(self, pyramid: Pyramid, component: Component, name: str) -> FolderEntry:
         finest = pyramid.levels[0]

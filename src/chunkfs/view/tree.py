@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator
 
 from chunkfs.cache import Cache
 from chunkfs.errors import ChunkfsError, OptionError, SourceError, UnlistableError, printable
-from chunkfs.formats import open_node
-from chunkfs.formats.nodes import Blob, Node
+from chunkfs.formats.nodes import Blob
+from chunkfs.formats.source import Source
 from chunkfs.options import TreeSpec, ViewOptions
-from chunkfs.storage import Child, Store, open_source
+from chunkfs.storage import Child, Store
 from chunkfs.view.attributes import N5_VERSION
 from chunkfs.view.broken import BrokenFolder, VisitedDatasets
 from chunkfs.view.builder import Builder
@@ -50,7 +50,8 @@ class Tree:
         self.errors = 0
         # Half the time to live is ours. The kernel, or an HTTP client, may keep our answer for the other half.
         self.cache = Cache(spec.access.cache_size, spec.access.ttl / 2)
-        self._source = open_source(spec.source, self.cache, spec.access)
+        self._opened = Source(spec.source, self.cache, spec.access)
+        self._source = self._opened.place
         self.decoder = Decoder(self._source.store, spec.access.threads or usable_cpus())
         self._watcher = SweepWatcher(self.decoder, spec.access.prefetch)
         self._builder = Builder(spec.view, self.decoder, self._watcher)
@@ -151,7 +152,7 @@ class Tree:
         for depth in range(_DEEPEST_RECURSION, path.count("/"), _DEEPEST_RECURSION):  # a long path, in stages
             if self._folder("/".join(path.split("/", depth)[:depth])) is None:
                 return None
-        entry = self.lookup(path) if path else self._builder.folder(self._open_root, "", 0.0)
+        entry = self.lookup(path) if path else self._builder.folder(self._opened.open, "", 0.0)
         folder = entry.open() if isinstance(entry, UnopenedEntry) else entry
         if not isinstance(folder, FolderEntry):
             return None
@@ -168,19 +169,14 @@ class Tree:
         folder = self.nearest_folder(path)
         return folder.error if isinstance(folder, BrokenFolder) else _os_error(errno.ENOENT, path)
 
-    def _open_root(self) -> Node:
-        node = open_node(self._source)
-        if isinstance(node, Blob):
-            raise SourceError("is not a folder, nor a file in a format that chunkfs reads", self._source)
-        return node
-
     def _survey(self) -> None:
         """Refuse a source in which nothing can be read, and bring up the warnings of a small container now."""
         root = self.folder("")
         if isinstance(root, BrokenFolder):
             raise root.error if isinstance(root.error, SourceError) else OptionError(f"{self._source}: {root.error}")
         if root.format is None:
-            self._check_plain_root()
+            for note in self._opened.check_folder():
+                self._say(logging.WARNING, note)
         elif root.is_small or self.spec.view != ViewOptions():
             found = [folder for _, folder in itertools.islice(self.walk(), _FOLDERS_TO_SURVEY)]
             errors = [folder.error for folder in found if isinstance(folder, BrokenFolder)]
@@ -188,14 +184,6 @@ class Tree:
             is_all = len(found) < _FOLDERS_TO_SURVEY
             if errors and is_all and not any(isinstance(folder, DatasetFolder) for folder in found):
                 raise errors[0]
-
-    def _check_plain_root(self) -> None:
-        try:
-            is_empty = next(self._source.list(), None) is None
-        except UnlistableError as error:
-            raise SourceError(f"no metadata of a known format was found here: {error.cause}", self._source) from None
-        if is_empty and self._source.store.is_remote:
-            raise SourceError("nothing is stored here", self._source)
 
 
 def shared_tree(spec: TreeSpec) -> Tree:

@@ -103,5 +103,5 @@ def test_huge_or_damaged_vlmeta_is_left_out_with_a_warning(tmp_path, open_tree, 
 @pytest.mark.parametrize("note", [("numpy", (3, 3), "<i4"), ("numpy", (2,), "|O"), "nonsense"])
 def test_a_tensor_whose_note_does_not_fit_is_shown_flat(tmp_path, open_tree, node_of, note):
     path = write_schunk(tmp_path / "a", [bytes(range(16))], vlmeta={"__pack_tensor__": note})
-    assert "do not fit" in node_of(path).warnings[0]
+    assert "do not fit" in node_of(path).levels[0].type_doubt
     assert read_tree(open_tree(path), "s0").tolist() == list(range(16))

@@ -95,15 +95,12 @@ def _read_contents(file: File, head: bytes | None) -> Contents:
         metadata = {name: vars(layout), **metadata}
     else:
         volume, doubt = _flat(frame, metadata.get("vlmeta", {}).get(_TENSOR_NOTE))
-    if doubt and header.size:
-        shown = volume.dtype.name if volume.dtype.kind == "u" else f"items of {volume.dtype.itemsize} bytes"
-        warnings.append(f"{doubt}, so it is shown as {shown}; pass --dtype if you know its type")
     level = Level(
         volume=volume,
         format="blosc2",
         name=file.place.parent.name if header.is_sparse else file.place.name,
         mtime=file.stat.mtime,
-        dtype_is_guess=bool(doubt),
+        type_doubt=doubt,
         metadata=metadata,
     )
     return Contents(

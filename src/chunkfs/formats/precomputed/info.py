@@ -49,7 +49,7 @@ class VolumeInfo:
     channels: int
     is_labels: bool
     scales: tuple[Scale, ...]  # finest first
-    related: tuple[str, ...]
+    related: Mapping[Any, str]  # the path of each kind of related store
 
 
 def is_precomputed(document: Mapping[str, Any]) -> bool:
@@ -101,13 +101,13 @@ def parse_volume(document: Mapping[str, Any]) -> VolumeInfo:
             scales.append(_parse_scale(entry))
         except SourceError as error:
             raise SourceError(f"scale {position}: {error.cause}") from None
-    pointers = (document.get(name) for name in ("mesh", "skeletons", "segment_properties"))
+    pointers = {name: document.get(name) for name in ("mesh", "skeletons", "segment_properties")}
     return VolumeInfo(
         dtype=np.dtype(data_type).newbyteorder("<"),
         channels=channels,
         is_labels=optional(document, "type", keyword) == "segmentation",
         scales=tuple(sorted(scales, key=lambda scale: math.prod(scale.resolution))),
-        related=tuple(pointer for pointer in pointers if pointer and isinstance(pointer, str)),
+        related={kind: pointer for kind, pointer in pointers.items() if pointer and isinstance(pointer, str)},
     )
 
 

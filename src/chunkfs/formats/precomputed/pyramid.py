@@ -2,16 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 from chunkfs.codecs import Bytes
 from chunkfs.errors import SourceError, blame
-from chunkfs.formats.nodes import Level, Pyramid
+from chunkfs.formats.metadata import read_json
+from chunkfs.formats.nodes import Group, Level, Pyramid, Related
 from chunkfs.formats.precomputed.info import Scale, VolumeInfo
 from chunkfs.formats.precomputed.morton import MortonGrid
 from chunkfs.formats.precomputed.names import Naming
+from chunkfs.formats.precomputed.objects import LooseFiles
 from chunkfs.formats.precomputed.sharded import ShardedVolume
 from chunkfs.formats.precomputed.shards import Shards
+from chunkfs.formats.precomputed.stores import open_store
 from chunkfs.formats.precomputed.survey import stray_error
 from chunkfs.formats.precomputed.unsharded import UnshardedVolume
 from chunkfs.formats.volume import Location, Volume
@@ -61,9 +65,14 @@ def open_pyramid(file: File, info: VolumeInfo, scales: Sequence[Scale]) -> Pyram
         )
         for scale, volume in zip(scales, volumes, strict=True)
     )
-    return Pyramid(
-        levels=tuple(levels), is_labels=info.is_labels, warnings=tuple(map(str, errors)), related=info.related
-    )
+    related = tuple(Related(kind, path, partial(_open_related, file, path)) for kind, path in info.related.items())
+    return Pyramid(levels=tuple(levels), is_labels=info.is_labels, warnings=tuple(map(str, errors)), related=related)
+
+
+def _open_related(file: File, path: str) -> Group:
+    folder = file.place.parent.follow(path)
+    own = (folder / "info").file()
+    return open_store(own, read_json(own)) if own else LooseFiles(folder, file.stat.mtime)
 
 
 def _open_scale(file: File, info: VolumeInfo, scale: Scale) -> Volume:

@@ -14,8 +14,8 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from chunkfs.addresses import is_url
 from chunkfs.errors import ChunkfsError, OptionError
-from chunkfs.options import is_url
 from chunkfs.tools.serve.messages import Request, Response
 from chunkfs.tools.serve.policy import Policy
 from chunkfs.tools.serve.site import Site

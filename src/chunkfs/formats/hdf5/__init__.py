@@ -1,0 +1,8 @@
+"""HDF5, BigDataViewer and Imaris."""
+
+from chunkfs.formats.nodes import Node, Opener
+from chunkfs.storage import Place
+
+
+def recognise(place: Place, opener: Opener) -> Node | None:
+    return None
