@@ -1,0 +1,79 @@
+"""An array that is stored item after item, cut into chunks that are each one range of bytes."""
+
+import itertools
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkfs.codecs import Bytes
+from chunkfs.formats.raw import first_axis_fastest, read_raw
+from chunkfs.formats.volume import Location, Volume
+from chunkfs.grid import Box, Cell, Vector
+from chunkfs.storage import File
+
+# Large enough that a file's overhead in the mount, or a request's on a server, is small beside its bytes.
+SLAB_BYTES = 2 << 20
+_BATCH = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContiguousVolume(Volume):
+    """Stored from `offset` on, first axis fastest. In a file that is cut short, only the chunks beyond its end fail.
+
+    A `chunk_shape` that is given must be a slab: whole on the axes before one axis, and 1 on those after it.
+    """
+
+    file: File
+    offset: int
+    chunk_shape: Vector = ()
+
+    def __post_init__(self) -> None:
+        if not self.chunk_shape:
+            object.__setattr__(self, "chunk_shape", slab_shape(self.shape, self.dtype.itemsize))
+        super().__post_init__()
+
+    def locate(self, cell: Cell) -> Location:
+        box, strides = self.box(cell), first_axis_fastest(self.shape, self.dtype.itemsize)
+        start = self.offset + sum(map(operator.mul, box.start, strides))
+        return Location(self.file, start, start + box.size * self.dtype.itemsize)
+
+    def decode(self, cell: Cell, location: Location, data: Bytes) -> NDArray[Any]:
+        return np.ndarray(self.box(cell).shape, self.dtype, data, order="F")
+
+    @property
+    def part_shape(self) -> Vector:
+        return (1,) * len(self.shape)
+
+    def read_part(self, cell: Cell, location: Location, part: Box) -> NDArray[Any] | None:
+        if location.stop is None or location.stop > self.file.size:
+            return None  # reading it whole will say what is wrong
+        strides = first_axis_fastest(self.shape, self.dtype.itemsize)
+        return read_raw(self.file, location.start, self.dtype, strides, part)
+
+    def scan(self, cells: Box) -> Iterator[list[Cell]]:
+        return every_cell(cells.intersect(self.grid))
+
+    def describe(self, cell: Cell | None = None) -> dict[str, str | int]:
+        return {"encoding": "raw"}
+
+
+def slab_shape(shape: Vector, itemsize: int) -> Vector:
+    """The largest slab within SLAB_BYTES. It is cut at a power of two, so that --block-size seldom straddles it."""
+    room, slab = SLAB_BYTES // max(1, itemsize), []
+    for size in shape:
+        slab.append(max(1, size) if size <= room else 1 << max(1, room).bit_length() - 1)
+        room //= max(1, size)
+    return tuple(slab)
+
+
+def every_cell(cells: Box) -> Iterator[list[Cell]]:
+    """In batches, first axis fastest, and lazily: a damaged header may claim any number."""
+    strides = first_axis_fastest(cells.shape, 1)
+    steps = list(zip(cells.start, strides, cells.shape, strict=True))
+    points = (tuple([start + at // stride % size for start, stride, size in steps]) for at in range(cells.size))
+    while batch := list(itertools.islice(points, _BATCH)):
+        yield batch
