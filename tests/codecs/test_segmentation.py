@@ -27,14 +27,14 @@ def chunk():
 @given(
     shape=st.tuples(*[st.integers(1, 20)] * 3, st.integers(1, 3)),
     block=st.sampled_from([(8, 8, 8), (8, 4, 2), (3, 5, 2), (1, 1, 1), (16, 16, 4), (1, 7, 32)]),
-    dtype=st.sampled_from(["uint32", "uint64"]),
+    dtype=st.sampled_from(["<u4", ">u4", "<u8", ">u8"]),
     side=st.sampled_from([1, 2, 5, 9, 30]),
 )
-def test_any_chunk_comes_back_big_endian_with_x_fastest(shape, block, dtype, side):
-    array = np.stack([labels(shape[:3], dtype, channel, side) for channel in range(shape[3])], axis=3)
-    decoded = decode_segmentation(encode(array, block), shape, array.dtype, block)
+def test_any_chunk_comes_back_in_the_byte_order_asked_for_with_x_fastest(shape, block, dtype, side):
+    array = np.stack([labels(shape[:3], dtype[1:], channel, side) for channel in range(shape[3])], axis=3)
+    decoded = decode_segmentation(encode(array, block), shape, np.dtype(dtype), block)
     np.testing.assert_array_equal(decoded, array)
-    assert decoded.dtype.byteorder == ">"
+    assert decoded.dtype == dtype
     assert decoded.flags.f_contiguous
 
 

@@ -20,7 +20,7 @@ _INDEX_WIDTHS = frozenset({0, 1, 2, 4, 8, 16, 32})
 
 
 def decode_segmentation(data: Bytes, shape_xyzc: Vector, dtype: np.dtype[Any], block_xyz: Vector) -> NDArray[Any]:
-    """The labels of one chunk, indexed (x, y, z, c), big-endian with x fastest. `dtype` has 4 or 8 bytes."""
+    """The labels of one chunk, indexed (x, y, z, c), x fastest, in the byte order of `dtype` (4 or 8 bytes)."""
     shape_xyz, channels = shape_xyzc[:3], shape_xyzc[3]
     if len(data) % 4 or len(data) < 4 * channels:
         raise _damaged(f"{len(data):,} bytes cannot be a whole chunk")
@@ -31,9 +31,9 @@ def decode_segmentation(data: Bytes, shape_xyzc: Vector, dtype: np.dtype[Any], b
     planes = []
     for start in starts:
         stop = min((other for other in starts if other > start), default=len(words))
-        planes.append(_decode_channel(words[start:stop], shape_xyz, dtype.itemsize, block_xyz))
+        planes.append(_decode_channel(words[start:stop], shape_xyz, dtype, block_xyz))
     labels = planes[0][None] if channels == 1 else np.stack(planes)
-    return labels.view(dtype.newbyteorder(">")).T
+    return labels.view(dtype).T
 
 
 def padded_size(shape_xyz: Vector, block_xyz: Vector) -> int:
@@ -41,9 +41,9 @@ def padded_size(shape_xyz: Vector, block_xyz: Vector) -> int:
     return math.prod(grid_shape(shape_xyz, block_xyz)) * math.prod(block_xyz)
 
 
-def _decode_channel(words: NDArray[Any], shape_xyz: Vector, itemsize: int, block_xyz: Vector) -> NDArray[Any]:
-    """Labels with swapped bytes, indexed (z, y, x)."""
-    (nx, ny, nz), (bx, by, bz) = shape_xyz, block_xyz
+def _decode_channel(words: NDArray[Any], shape_xyz: Vector, dtype: np.dtype[Any], block_xyz: Vector) -> NDArray[Any]:
+    """Native integers that hold the bytes of `dtype`, indexed (z, y, x)."""
+    (nx, ny, nz), (bx, by, bz), itemsize = shape_xyz, block_xyz, dtype.itemsize
     gx, gy, gz = grid_shape(shape_xyz, block_xyz)
     bz = min(bz, nz)  # z is slowest in a block, so the padding of a thin chunk need not be unpacked
 
@@ -51,7 +51,7 @@ def _decode_channel(words: NDArray[Any], shape_xyz: Vector, itemsize: int, block
     indexes = _unpack_indexes(words, widths, packed, bx * by * bz)
     if (tables + (indexes.max(axis=1).astype(np.int64) + 1) * (itemsize // 4)).max() > len(words):
         raise _damaged("a table of labels runs past the end")
-    labels, first_label = _swapped_labels(words, tables, itemsize)
+    labels, first_label = _labels(words, tables, dtype)
 
     # From block order to voxel order while the items are still narrow, moving a block's row as one item.
     rows = indexes.view(f"V{bx * indexes.itemsize}").reshape(gz, gy, gx, bz, by).transpose(0, 3, 1, 4, 2)
@@ -108,13 +108,17 @@ def _byte_table(width: int) -> NDArray[Any]:
     return indexes.astype(np.uint8).view(f"u{8 // width}").ravel()
 
 
-def _swapped_labels(words: NDArray[Any], tables: NDArray[Any], itemsize: int) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The whole channel as byte-swapped labels, and where in them each block's table starts."""
-    if itemsize == 4:
-        return words.view(">u4").astype("<u4"), tables
+def _labels(words: NDArray[Any], tables: NDArray[Any], dtype: np.dtype[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The whole channel as labels, and where in them each block's table starts.
+
+    The byte order is set here, on the tables, which are far smaller than the voxels.
+    """
+    wanted = f"{dtype.str[0]}u{dtype.itemsize}"
+    if dtype.itemsize == 4:
+        return words.astype(wanted).view(np.uint32), tables
     # A table may start on any word, so the channel is read twice: from word 0 and from word 1.
-    even, odd = words[: len(words) // 2 * 2].view(">u8"), words[1 : (len(words) - 1) // 2 * 2 + 1].view(">u8")
-    return np.concatenate([even, odd], dtype="<u8"), (tables >> 1) + (tables & 1) * len(even)
+    even, odd = words[: len(words) // 2 * 2].view("<u8"), words[1 : (len(words) - 1) // 2 * 2 + 1].view("<u8")
+    return np.concatenate([even, odd], dtype=wanted).view(np.uint64), (tables >> 1) + (tables & 1) * len(even)
 
 
 def _damaged(cause: str) -> SourceError:

@@ -7,8 +7,8 @@ import imagecodecs
 import numpy as np
 import pytest
 
-from chunkfs.codecs import isolated
-from chunkfs.codecs.isolated import decode_isolated
+from chunkfs.codecs.sandbox import process
+from chunkfs.codecs.sandbox.process import decode_isolated
 from chunkfs.errors import SourceError
 from support.voxels import labels, noise
 
@@ -34,6 +34,13 @@ def test_threads_get_their_own_results():
     with ThreadPoolExecutor(4) as pool:
         for name, voxels in zip(names, pool.map(decode, names), strict=True):
             np.testing.assert_array_equal(voxels, STREAMS[name][1])
+
+
+@pytest.mark.parametrize("dtype", ["<u4", ">u4"])
+def test_voxels_come_in_the_byte_order_asked_for(dtype):
+    voxels = decode("compresso", dtype=dtype)
+    assert voxels.dtype == dtype
+    np.testing.assert_array_equal(voxels, LABELS)
 
 
 @pytest.mark.parametrize("options", [{"random_access_z_index": False}, {"connectivity": 6}, {"steps": (8, 8, 1)}])
@@ -89,7 +96,7 @@ def test_a_bomb_meets_the_childs_memory_limit():
 
 def test_a_child_that_was_killed_while_idle_is_replaced():
     decode("compresso")
-    for child in isolated._pool.idle:
+    for child in process._pool.idle:
         child.process.kill()
         child.process.wait()
     np.testing.assert_array_equal(decode("compresso"), LABELS)
