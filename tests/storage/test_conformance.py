@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pytest
 
 from chunkfs.errors import AccessDeniedError, SourceChangedError, SourceError, UnlistableError
+from chunkfs.storage import Presence
 from support.servers import delayed_server, nginx
 
 DATA = random.Random(0).randbytes(300_000)
@@ -86,6 +87,15 @@ def test_absence_is_a_result_and_a_folder_is_no_file(source):
         assert not (root / "folder").is_file()
         assert not root.is_file()
         assert (root / "folder/file").is_file()
+
+
+def test_presence_says_unknown_where_the_store_cannot_tell(source):
+    source.put("folder/file", b"x")
+    root = source.open()
+    assert (root / "folder/file").presence() is Presence.FILE
+    assert (root / "nothing").presence() is (Presence.ABSENT if source.lists else Presence.UNKNOWN)
+    assert (root / "folder").presence() is Presence.FOLDER or not source.lists
+    assert (root / "folder").presence() in (Presence.FOLDER, Presence.UNKNOWN)
 
 
 def test_names_that_need_escaping_are_read_and_listed(source):

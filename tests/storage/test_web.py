@@ -8,7 +8,8 @@ import zlib
 import imagecodecs
 import pytest
 
-from chunkfs.errors import AccessDeniedError, SourceChangedError, SourceError, UnlistableError
+from chunkfs.errors import AccessDeniedError, SourceChangedError, SourceError, StoreError, UnlistableError
+from chunkfs.storage import Presence
 from support.servers import nginx
 
 DATA = bytes(random.Random(0).choices(range(16), k=100_000))
@@ -226,7 +227,9 @@ def test_a_page_in_place_of_a_file_is_neither_data_nor_absence(root, faulty):
 
 def test_an_index_page_marks_a_folder_and_a_real_page_is_a_file(root, faulty):
     faulty.fault = lambda each: each.path in ("/folder", "/folder/", "/a.html") and each.answer(200, PAGE, HTML)
-    assert (root / "folder").stat() is None
+    assert (root / "folder").presence() is Presence.FOLDER
+    with pytest.raises(StoreError, match="/folder: the server answers with a web page"):
+        root.stored_file("folder")  # it may as well be an error page in place of a chunk
     assert (root / "a.html").file().read_all(100) == PAGE
 
 

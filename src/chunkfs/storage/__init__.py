@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING
 
 from chunkfs.addresses import is_url
 from chunkfs.cache import Cache
-from chunkfs.errors import AccessDeniedError, SourceError
+from chunkfs.errors import AccessDeniedError, StoreError
 from chunkfs.options import AccessOptions
-from chunkfs.storage.base import Child, File, Place, Stat, Store
+from chunkfs.storage.base import Child, File, Place, Presence, Stat, Store
 from chunkfs.storage.local import LocalStore
 from chunkfs.storage.urls import redact
 
 if TYPE_CHECKING:
     from chunkfs.storage.sites import Sites
 
-__all__ = ["Child", "File", "Place", "Stat", "Store", "open_source"]
+__all__ = ["Child", "File", "Place", "Presence", "Stat", "Store", "open_source"]
 
 
 def open_source(source: str, cache: Cache, access: AccessOptions) -> Place:
@@ -26,7 +26,7 @@ def open_source(source: str, cache: Cache, access: AccessOptions) -> Place:
     try:
         os.stat(root)
     except OSError as error:
-        raise SourceError(error.strerror or str(error), source) from None
+        raise StoreError(error.strerror or str(error), source) from None
     return Place(_LocalSource(cache, root, access), root)
 
 

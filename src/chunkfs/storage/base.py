@@ -7,14 +7,25 @@ raises SourceChangedError, so an index is never applied to other bytes than thos
 import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
+from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
 
 from chunkfs.cache import Cache
-from chunkfs.errors import SourceChangedError, SourceError
+from chunkfs.errors import SourceChangedError, SourceError, StoreError
 from chunkfs.limits import check_size
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+
+class Presence(Enum):
+    """What is under a name. A failure to find out is none of these: it raises StoreError."""
+
+    FILE = auto()
+    FOLDER = auto()
+    ABSENT = auto()
+    UNKNOWN = auto()  # no file, but perhaps a folder: plain HTTP cannot tell, nor can a bucket that denies listing
 
 
 class Stat(NamedTuple):
@@ -32,17 +43,24 @@ class Child(NamedTuple):
 class Store(ABC):
     """Ranged, version-stamped reads of named bytes. Keys are absolute, normalised POSIX paths. Thread-safe.
 
-    Absence is a result. Whatever leaves it in doubt raises SourceError.
+    Absence is a result. Whatever leaves it in doubt, and any other failure to fetch, raises StoreError.
     """
 
     is_remote = False  # whether requests mostly wait, so that it pays to have many in flight
+    may_inflate = False  # whether a file named .gz may arrive inflated, as from a server that calls that its encoding
+    not_a_file = "is a folder, but should be a file"
 
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
 
+    @property
+    def request_bytes(self) -> int:
+        """About how many bytes it is worth reading on a guess, to save waiting for a second request."""
+        return 1 << 20 if self.is_remote else 16 << 10
+
     @abstractmethod
     def stat(self, key: str) -> Stat | None:
-        """None only if provably absent. Remote stores, which have no real folders, also give None for those."""
+        """None only if provably no file is here. A remote store may also give None for a folder: see `presence`."""
 
     @abstractmethod
     def read(self, key: str, stat: Stat, start: int, stop: int | None) -> bytes:
@@ -55,6 +73,10 @@ class Store(ABC):
     @abstractmethod
     def describe(self, key: str) -> str:
         """How messages name the key. Holds no secrets."""
+
+    def presence_without_stat(self, key: str) -> Presence:
+        """What a name is, for which `stat` gives None."""
+        return Presence.ABSENT
 
     def follow(self, key: str, reference: str) -> "Place":
         """Where a path found in metadata leads from the folder `key`."""
@@ -101,13 +123,33 @@ class Place(NamedTuple):
         cache = self.store.cache
         return cache.get((self, cache.epoch()), self.store.stat, self.key)
 
+    def presence(self) -> Presence:
+        """Cached for the tree's time to live. It may cost a bucket one more request than `stat`."""
+        stat = self.stat()
+        if stat is None:
+            return self.recent("presence", self.store.presence_without_stat, self.key)
+        return Presence.FOLDER if stat.is_folder else Presence.FILE
+
+    def look_ahead(self, names: Iterable[str]) -> None:
+        """Say that these children are about to be looked up, so that a server is asked for them all at once."""
+        if self.store.is_remote:
+            list(self.store.map(_stat_quietly, [self / name for name in names]))
+
+    def stored_file(self, path: str) -> "File | None":
+        """How a volume looks up a chunk or shard file below its own folder, which this is.
+
+        None only if that one file is provably absent. Raises SourceChangedError if this folder, or one on the way,
+        has gone or been emptied since it was opened.
+        """
+        return (self / path).file()
+
     def file(self) -> "File | None":
-        """The file here, or None if there is provably nothing. A folder is an error: it is not absence."""
+        """The file here, or None if there is provably none. A folder is an error: it is not absence."""
         stat = self.stat()
         if stat is None:
             return None
         if stat.is_folder:
-            raise SourceError("is a folder, but should be a file", self)
+            raise StoreError(self.store.not_a_file, self)
         return File(self, stat)
 
     def is_file(self) -> bool:
@@ -164,3 +206,8 @@ class File(NamedTuple):
         except SourceChangedError:
             store.cache.expire()  # so that the next attempt sees the new version
             raise
+
+
+def _stat_quietly(place: Place) -> None:
+    with suppress(SourceError):  # whoever needs the answer will meet the failure again
+        place.stat()

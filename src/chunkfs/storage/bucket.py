@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 from urllib.parse import quote, urlencode
 
-from chunkfs.errors import AccessDeniedError, SourceError, UnlistableError, blame
+from chunkfs.errors import AccessDeniedError, StoreError, UnlistableError, blame
 from chunkfs.limits import MAX_METADATA_BYTES
 from chunkfs.storage.base import Child
 from chunkfs.storage.client import SMALL_BODY, Address
@@ -59,7 +59,7 @@ class BucketStore(RemoteStore):
             if page.resume is None:
                 return
             if page.resume in resumes:
-                raise SourceError("the server's listing goes round in a circle")
+                raise StoreError("the server's listing goes round in a circle")
             resumes.append(page.resume)
 
     def _fetch(self, method: str, key: str, headers: Mapping[str, str], limit: int = SMALL_BODY) -> Reply:
@@ -93,7 +93,7 @@ class BucketStore(RemoteStore):
 
     def _is_folder(self, key: str, reply: Reply) -> bool:
         if reply.found and reply.labelled_html and reply.looks_like_html and not key.endswith((".html", ".htm")):
-            raise SourceError("the server answers with a web page instead of the file (wrong --endpoint?)")
+            raise StoreError("the server answers with a web page instead of the file (wrong --endpoint?)")
         try:
             # Some tools mark a folder with an empty object of the same name.
             return reply.found and reply.size == 0 and next(self.list(key), None) is not None

@@ -19,7 +19,7 @@ from urllib.request import getproxies, proxy_bypass
 import urllib3
 from urllib3 import exceptions
 
-from chunkfs.errors import SourceError
+from chunkfs.errors import SourceError, StoreError
 from chunkfs.storage.health import Health
 from chunkfs.storage.replies import Reply
 from chunkfs.storage.urls import authorization, parse_url, redact, tidy
@@ -52,7 +52,7 @@ class _Server(NamedTuple):
     health: Health
 
 
-class _TransientError(SourceError):
+class _TransientError(StoreError):
     """A failure that another attempt may not meet."""
 
 
@@ -81,7 +81,7 @@ class Client:
             if adds_slash(address.target, reply):
                 return reply
             address = _redirected(first, address, reply.headers["location"])
-        raise SourceError(f"the server redirects more than {_MAX_REDIRECTS} times")
+        raise StoreError(f"the server redirects more than {_MAX_REDIRECTS} times")
 
     def close(self) -> None:
         with self._lock:
@@ -111,7 +111,7 @@ class Client:
             exhausted = attempt == _ATTEMPTS or spent > 1.5 * self._timeout or not health.worth_retrying
             if exhausted or self._closed.wait(pause):
                 health.gave_up()
-                raise SourceError(cause if attempt == 1 else f"{cause} (tried {attempt} times)")
+                raise StoreError(cause if attempt == 1 else f"{cause} (tried {attempt} times)")
 
     def _exchange(
         self, server: _Server, method: str, address: Address, headers: Mapping[str, str], limit: int
@@ -142,7 +142,7 @@ class Client:
         origin = address.origin
         with self._lock:
             if self._closed.is_set():
-                raise SourceError("the source has been closed")
+                raise StoreError("the source has been closed")
             if origin not in self._servers:
                 scheme, _, host = origin.partition("://")
                 proxies = getproxies()
@@ -161,7 +161,7 @@ class Client:
         if proxy is None:
             return urllib3.PoolManager(maxsize=_CONNECTIONS, timeout=timeout, ssl_context=self._tls)
         if not re.match("https?://|[^/]*/?$", proxy):
-            raise SourceError(f"the proxy {redact(proxy)} is not supported; it must be http:// or https://")
+            raise StoreError(f"the proxy {redact(proxy)} is not supported; it must be http:// or https://")
         site, _ = parse_url(proxy if "://" in proxy else f"http://{proxy}")
         headers = {"Proxy-Authorization": authorization(site.login)} if site.login else {}
         return urllib3.ProxyManager(
@@ -173,12 +173,12 @@ class Client:
 
     def _failure(self, error: BaseException) -> SourceError:
         if isinstance(error, exceptions.ClosedPoolError):
-            return SourceError("the source has been closed")
+            return StoreError("the source has been closed")
         inner = error.args[-1] if error.args and isinstance(error.args[-1], Exception) else error.__cause__ or error
         if isinstance(error, exceptions.ProxyError):
             return _TransientError(f"the proxy failed: {self._failure(inner).cause}")
         if isinstance(inner, ssl.SSLCertVerificationError):
-            return SourceError(f"the server's certificate is not trusted: {inner.verify_message} (see SSL_CERT_FILE)")
+            return StoreError(f"the server's certificate is not trusted: {inner.verify_message} (see SSL_CERT_FILE)")
         if isinstance(error, exceptions.NewConnectionError):
             return _TransientError(f"cannot connect: {getattr(inner, 'strerror', None) or 'no reason given'}")
         if isinstance(error, exceptions.TimeoutError | TimeoutError):
@@ -205,7 +205,7 @@ def _redirected(first: Address, current: Address, location: str) -> Address:
     except (ValueError, SourceError):
         site = None
     if site is None or site.scheme not in ("https", current.origin.partition(":")[0]):
-        raise SourceError(f"the server redirects to {redact(location)}, which is not followed")
+        raise StoreError(f"the server redirects to {redact(location)}, which is not followed")
     target, query = tidy(path) or "/", site.query
     if str(site) == first.origin:
         return Address(first.origin, target, query or first.token, first.authorization)

@@ -3,21 +3,21 @@
 import zlib
 from collections.abc import Sequence
 
-from chunkfs.errors import SourceError
+from chunkfs.errors import StoreError
 
 
 def decode(data: bytes, encodings: Sequence[str], limit: int) -> bytes:
     for name in reversed(encodings):
         if name not in ("gzip", "x-gzip", "deflate", "br", "zstd"):
-            raise SourceError(f"has Content-Encoding: {name[:40]}, which is not supported")
+            raise StoreError(f"has Content-Encoding: {name[:40]}, which is not supported")
         try:
             if not data:
                 raise ValueError("it is empty")
             data = _decode_rare(name, data, limit) if name in ("br", "zstd") else _inflate(data, limit)
         except (zlib.error, ValueError, RuntimeError) as error:
-            raise SourceError(f"has Content-Encoding: {name}, but is damaged ({error})") from None
+            raise StoreError(f"has Content-Encoding: {name}, but is damaged ({error})") from None
         if len(data) > limit:
-            raise SourceError(f"has Content-Encoding: {name} and expands to more than {limit:,} bytes")
+            raise StoreError(f"has Content-Encoding: {name} and expands to more than {limit:,} bytes")
     return data
 
 

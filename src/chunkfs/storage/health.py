@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from chunkfs.errors import SourceError
+from chunkfs.errors import SourceError, StoreError
 
 _FAILURES_BEFORE_NO_RETRIES = 3
 
@@ -56,7 +56,7 @@ class Health:
             checker = self._checker
         checker.join(max(0.0, self._check_ends - time.monotonic()))
         if cause := self._slow_failure:
-            raise SourceError(f"the server seems to be down: {cause}")
+            raise StoreError(f"the server seems to be down: {cause}")
 
     def _check(self, ping: Callable[[], bool]) -> None:
         start, answered = time.monotonic(), False

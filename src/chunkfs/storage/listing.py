@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from urllib.parse import unquote_plus
 from xml.etree import ElementTree
 
-from chunkfs.errors import SourceError
+from chunkfs.errors import StoreError
 from chunkfs.storage.base import Child
 
 
@@ -33,7 +33,7 @@ def parse_page(data: bytes) -> Page:
             *((name(item, "Prefix"), None) for item in root.iterfind("{*}CommonPrefixes")),
         ]
     except (ElementTree.ParseError, ValueError, LookupError):
-        raise SourceError("the server's answer is not a bucket listing (wrong --endpoint?)") from None
+        raise StoreError("the server's answer is not a bucket listing (wrong --endpoint?)") from None
     if root.findtext("{*}IsTruncated", "").strip().lower() != "true":
         return Page(tuple(entries), None)
     if token := root.findtext("{*}NextContinuationToken"):
@@ -48,7 +48,7 @@ def children(entries: Iterable[tuple[str, int | None]], prefix: str) -> Iterator
     for key, size in entries:
         name = key.removeprefix(prefix).removesuffix("/")
         if not key.startswith(prefix) or "/" in name:
-            raise SourceError(f"the server lists {key!r}, which is not in this folder")
+            raise StoreError(f"the server lists {key!r}, which is not in this folder")
         if name not in seen and "\0" not in name and not (size == 0 and name.endswith("_$folder$")):
             seen.add(name)
             yield Child(name, True if key.endswith("/") else False if size else None)

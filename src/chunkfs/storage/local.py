@@ -6,7 +6,7 @@ import stat as modes
 from collections.abc import Callable, Iterator
 
 from chunkfs.cache import Cache
-from chunkfs.errors import AccessDeniedError, SourceChangedError, SourceError
+from chunkfs.errors import AccessDeniedError, SourceChangedError, SourceError, StoreError
 from chunkfs.storage.base import Child, Place, Stat, Store
 
 _MAX_LINKS = 40  # as in Linux
@@ -55,7 +55,7 @@ class LocalStore(Store):
         if modes.S_ISDIR(found.st_mode):
             return Stat(0, found.st_mtime, (found.st_dev, found.st_ino), is_folder=True)
         if not modes.S_ISREG(found.st_mode):
-            raise SourceError("is neither a regular file nor a folder", key)
+            raise StoreError("is neither a regular file nor a folder", key)
         return Stat(found.st_size, found.st_mtime, _version(found))
 
     def read(self, key: str, stat: Stat, start: int, stop: int | None) -> bytes:
@@ -109,7 +109,7 @@ class LocalStore(Store):
         while pending:
             step = os.path.normpath(os.path.join(path, pending.pop()))
             if step == self._mountpoint:
-                raise SourceError("leads into the mount itself", key)
+                raise StoreError("leads into the mount itself", key)
             try:
                 target = os.readlink(step)
             except OSError:
@@ -117,7 +117,7 @@ class LocalStore(Store):
                 continue
             links += 1
             if links > _MAX_LINKS:
-                raise SourceError("is a loop of symbolic links", key)
+                raise StoreError("is a loop of symbolic links", key)
             path = "/" if target.startswith("/") else path
             pending += target.split("/")[::-1]
         return path
@@ -132,7 +132,7 @@ class LocalStore(Store):
                 raise SourceChangedError("was removed while in use", path)
             path = os.path.dirname(path)
         if not os.path.exists(path):
-            raise SourceError(f"is a broken link to {os.readlink(path)}", path)
+            raise StoreError(f"is a broken link to {os.readlink(path)}", path)
 
     def _check_root(self) -> None:
         identity = _identity(self._root)
@@ -165,4 +165,4 @@ def _version(found: os.stat_result) -> tuple[int, ...]:
 
 def _failure(error: OSError, key: str) -> SourceError:
     kinds = {errno.EACCES: AccessDeniedError, errno.EPERM: AccessDeniedError, errno.ESTALE: SourceChangedError}
-    return kinds.get(error.errno or 0, SourceError)(error.strerror or str(error), key)
+    return kinds.get(error.errno or 0, StoreError)(error.strerror or str(error), key)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
-from chunkfs.errors import AccessDeniedError, SourceChangedError, SourceError, blame
-from chunkfs.storage.base import Place, Stat, Store
+from chunkfs.errors import AccessDeniedError, SourceChangedError, SourceError, StoreError, UnlistableError, blame
+from chunkfs.storage.base import Place, Presence, Stat, Store
 from chunkfs.storage.client import SMALL_BODY
 from chunkfs.storage.encodings import decode
 from chunkfs.storage.local import is_within
@@ -48,7 +48,7 @@ class _UnsizedStat(Stat):
 class RemoteStore(Store):
     """One site. Subclasses address the requests, and say what folders are."""
 
-    is_remote = True
+    is_remote = may_inflate = True
 
     def __init__(self, sites: "Sites", site: Site, root: str | None) -> None:
         """`root` is the key of the source, if the source is on this site."""
@@ -89,8 +89,10 @@ class RemoteStore(Store):
             if key == "/":
                 return None
             reply = self._probe(key)
-            if self._is_absent(reply) or self._is_folder(key, reply):
+            if self._is_absent(reply):
                 return None
+            if self._is_folder(key, reply):
+                return Stat(0, 0.0, None, is_folder=True)
             if key == self._root:
                 self._root_is_file |= reply.found
                 if reply.plainly_forbidden and not self._root_is_file:
@@ -106,6 +108,15 @@ class RemoteStore(Store):
         stat = _UnsizedStat(0, reply.mtime, version)
         stat.download = partial(self._kept_download, key, version)
         return stat
+
+    def presence_without_stat(self, key: str) -> Presence:
+        try:
+            return Presence.FOLDER if self._has_children(key) else Presence.ABSENT
+        except UnlistableError:
+            return Presence.UNKNOWN
+
+    def _has_children(self, key: str) -> bool:
+        return next(self.list(key), None) is not None
 
     def read(self, key: str, stat: Stat, start: int, stop: int | None) -> bytes:
         version = cast(_Version, stat.version)
@@ -169,9 +180,9 @@ class RemoteStore(Store):
 
     def _refusal(self, reply: Reply) -> SourceError:
         if reply.error_code == "NoSuchBucket":
-            return SourceError("the bucket does not exist")
+            return StoreError("the bucket does not exist")
         if reply.status not in (401, 403):
-            return SourceError(f"the server answers {reply}")
+            return StoreError(f"the server answers {reply}")
         advice = self._login_advice()
         if reply.plainly_forbidden and not self._forbidden_is_absent:
             advice += (
@@ -192,7 +203,7 @@ class RemoteStore(Store):
                 return None
             first, end, _ = reply.content_range
             if first != start or not start < end <= stop or len(reply.body) != end - first:
-                raise SourceError(
+                raise StoreError(
                     f"asked for bytes {start:,} to {stop:,}, the server sent {len(reply.body):,} bytes"
                     f" and called them {first:,} to {end:,}"
                 )
@@ -205,7 +216,7 @@ class RemoteStore(Store):
         limit = max(self.cache.capacity // 4, 1 << 20)
         if stat.size > limit and stop - start < stat.size:
             cause = "the server ignores Range" if version.size else "it is sent compressed or with no length"
-            raise SourceError(
+            raise StoreError(
                 f"cannot be read in parts because {cause}, and its {stat.size:,} bytes are too many to keep;"
                 f" serve it plainly with Range support, or pass --cache-size {(stat.size >> 18) + 1}M"
             )
@@ -225,12 +236,12 @@ class RemoteStore(Store):
         reply = self._fetch("GET", key, GZIP if size is None else IDENTITY, limit + SMALL_BODY)
         self._check(reply, version)
         if reply.status != 200:
-            raise SourceError("the server sent part of the file when asked for all of it")
+            raise StoreError("the server sent part of the file when asked for all of it")
         if not reply.complete and size is None:
-            raise SourceError(f"is sent compressed or with no length, and is longer than {limit:,} bytes")
+            raise StoreError(f"is sent compressed or with no length, and is longer than {limit:,} bytes")
         data = decode(reply.body, reply.encodings, limit)
         if size not in (None, len(data)):
-            raise SourceError(f"should have {size:,} bytes, but the server sent {len(data):,}")
+            raise StoreError(f"should have {size:,} bytes, but the server sent {len(data):,}")
         return data
 
     def _check(self, reply: Reply, version: _Version) -> None:
@@ -242,7 +253,7 @@ class RemoteStore(Store):
         if not reply.found:
             raise self._refusal(reply)
         if reply.labelled_html and not version.labelled_html:
-            raise SourceError("the server answers with a web page instead of the file (a login or error page?)")
+            raise StoreError("the server answers with a web page instead of the file (a login or error page?)")
         if reply.stamp.contradicts(version.stamp) or (
             version.size is not None and reply.size not in (None, version.size)
         ):

@@ -6,7 +6,7 @@ from email.utils import mktime_tz, parsedate_tz
 from http.client import responses
 from typing import NamedTuple
 
-from chunkfs.errors import SourceError
+from chunkfs.errors import StoreError
 
 _CONTENT_RANGE = re.compile(r"bytes[ =]+([0-9]{1,19})-([0-9]{1,19})/([0-9]{1,19}|\*)")
 _ERROR_CODE = re.compile(rb"<Code>([A-Za-z0-9.]{1,64})</Code>")
@@ -83,7 +83,7 @@ class Reply(NamedTuple):
         """Start, stop and, if it is given, the size of the file."""
         match = _CONTENT_RANGE.fullmatch(self.headers.get("content-range", "").strip())
         if match is None:
-            raise SourceError("the server sent part of the file without a valid Content-Range")
+            raise StoreError("the server sent part of the file without a valid Content-Range")
         return int(match[1]), int(match[2]) + 1, None if match[3] == "*" else int(match[3])
 
     @property

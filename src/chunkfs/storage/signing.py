@@ -16,7 +16,7 @@ from importlib.util import find_spec
 from typing import Any, ClassVar, cast
 from urllib.parse import urlsplit
 
-from chunkfs.errors import AccessDeniedError, SourceError, UnlistableError
+from chunkfs.errors import AccessDeniedError, SourceError, StoreError, UnlistableError
 from chunkfs.storage.client import Address
 
 _MISSING_EXTRA = '--signed needs the cloud extra: run pip install ".[cloud]" in a clone of chunkfs'
@@ -31,12 +31,12 @@ class S3Signer:
 
     def __init__(self, bucket: str, endpoint: str, region: str, timeout: float) -> None:
         if S3Signer._process not in (None, os.getpid()):  # obstore would wait for those threads for ever
-            raise SourceError('signed access to S3 does not survive a fork; start processes with the method "spawn"')
+            raise StoreError('signed access to S3 does not survive a fork; start processes with the method "spawn"')
         S3Signer._process = os.getpid()
         try:
             from obstore.store import S3Store
         except ImportError:
-            raise SourceError(_MISSING_EXTRA) from None
+            raise StoreError(_MISSING_EXTRA) from None
         wait = timedelta(seconds=timeout)
         with _obstore_errors():
             self._store = S3Store(
@@ -94,16 +94,16 @@ def _obstore_errors() -> Iterator[None]:
         if code and code[1] == "AccessDenied":
             raise UnlistableError("cannot be listed: your credentials do not allow it") from None
         if code and code[1] == "NoSuchBucket":
-            raise SourceError("the bucket does not exist") from None
+            raise StoreError("the bucket does not exist") from None
         if code:
             raise (AccessDeniedError if "403 Forbidden" in text else SourceError)(
                 f"the server answers {code[1]}"
             ) from None
         if re.search("empty path segment|illegal character", text, re.IGNORECASE):
-            raise SourceError("--signed cannot handle a key with a control character, // or /./ in it") from None
+            raise StoreError("--signed cannot handle a key with a control character, // or /./ in it") from None
         if re.search("/latest/|credential|AccessKey", text, re.IGNORECASE):
             raise _no_credentials("set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY", error) from None
-        raise SourceError(f"the signed request failed ({type(error).__name__}); is the server reachable?") from None
+        raise StoreError(f"the signed request failed ({type(error).__name__}); is the server reachable?") from None
 
 
 class GoogleToken:
@@ -114,7 +114,7 @@ class GoogleToken:
             import google.auth
             from google.auth.transport.requests import Request
         except ImportError:
-            raise SourceError(_MISSING_EXTRA) from None
+            raise StoreError(_MISSING_EXTRA) from None
         self._lock = threading.Lock()
         self._failure: Exception | None = None
         self._next_try = 0.0

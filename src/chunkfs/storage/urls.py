@@ -6,7 +6,7 @@ from base64 import b64encode
 from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
-from chunkfs.errors import SourceError
+from chunkfs.errors import StoreError
 
 BUCKET_SCHEMES = ("s3", "gs")
 _PORTS = {"http": 80, "https": 443}
@@ -54,17 +54,17 @@ def parse_url(url: str) -> tuple[Site, str]:
     if scheme in (*BUCKET_SCHEMES, "gcs"):
         bucket, _, path = rest.partition("/")
         if not _BUCKET_NAME.fullmatch(bucket):
-            raise SourceError(f"does not start with a bucket name, as in {scheme}://BUCKET/PATH", redact(url))
+            raise StoreError(f"does not start with a bucket name, as in {scheme}://BUCKET/PATH", redact(url))
         return Site(scheme.replace("gcs", "gs"), bucket), normalise(path)
     if scheme not in _PORTS:
-        raise SourceError(f"{scheme}:// is not supported; use a path, http://, https://, s3:// or gs://", redact(url))
+        raise StoreError(f"{scheme}:// is not supported; use a path, http://, https://, s3:// or gs://", redact(url))
     try:
         parts = urlsplit(url)
         name, port = (parts.hostname or "").encode("idna").decode(), parts.port
     except ValueError:
         name = ""
     if not re.fullmatch(r"[\w.:-]+", name):
-        raise SourceError("has no valid host and port (in a password, write / ? # as %2F %3F %23)", redact(url))
+        raise StoreError("has no valid host and port (in a password, write / ? # as %2F %3F %23)", redact(url))
     host = (f"[{name}]" if ":" in name else name) + ("" if port in (None, _PORTS[scheme]) else f":{port}")
     login = f"{_unescape(parts.username or '')}:{_unescape(parts.password or '')}" if "@" in parts.netloc else ""
     return Site(scheme, host, login, tidy(parts.query)), normalise(_unescape(parts.path))

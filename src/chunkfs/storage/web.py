@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from chunkfs.errors import SourceError, UnlistableError
+from chunkfs.errors import StoreError, UnlistableError
 from chunkfs.storage.base import Child
 from chunkfs.storage.client import SMALL_BODY, Address, adds_slash
 from chunkfs.storage.remote import IDENTITY, RemoteStore
@@ -13,6 +13,7 @@ _NO_SUCH_NAME = "chunkfs-expects-404"
 
 
 class WebStore(RemoteStore):
+    not_a_file = "the server answers with a web page or a folder instead of the file (a login or error page?)"
     _root_failure = ""  # most often a source needs listing because its URL is wrong, and this helps to say so
 
     def list(self, key: str) -> Iterator[Child]:
@@ -45,7 +46,7 @@ class WebStore(RemoteStore):
         if key.endswith((".html", ".htm", ".xhtml")):
             return False
         if self._look("GET", f"{key}/{_NO_SUCH_NAME}").found:
-            raise SourceError(
+            raise StoreError(
                 "the server answers with a web page whatever is asked for (a login page, or a viewer's URL?),"
                 " so files cannot be told from missing ones"
             )
@@ -53,7 +54,7 @@ class WebStore(RemoteStore):
             return False
         if self._look("GET", f"{key}/").found:
             return True
-        raise SourceError("the server answers with a web page instead of the file (a login or error page?)")
+        raise StoreError("the server answers with a web page instead of the file (a login or error page?)")
 
     def _login_advice(self) -> str:
         if self._site.login or self._site.query:
