@@ -113,15 +113,19 @@ class _CapturedStderr:
     """libfuse and fusermount say why they fail only there."""
 
     def __init__(self) -> None:
-        self._saved, self._buffer = os.dup(2), os.memfd_create("stderr")
-        os.dup2(self._buffer, 2)
+        # A pipe, since conda-forge's Python has no os.memfd_create, and a container may have no folder to write in.
+        self._saved = os.dup(2)
+        self._reader, writer = os.pipe()
+        for end in (self._reader, writer):  # nobody reads until `end`, and a child process may hold on to the writer
+            os.set_blocking(end, False)
+        os.dup2(writer, 2)
+        os.close(writer)
 
     def end(self) -> str:
         os.dup2(self._saved, 2)
         os.close(self._saved)
-        with open(self._buffer, errors="replace") as file:
-            file.seek(0)
-            return file.read()
+        with open(self._reader, "rb", buffering=0) as pipe:
+            return (pipe.read() or b"").decode(errors="replace")
 
 
 def _detach(mountpoint: str) -> None:

@@ -38,7 +38,7 @@ def mount_at(path: str) -> Mount | None:
 
 def real_mountpoint(path: str | os.PathLike[str]) -> str:
     """The path as the table would have it, found without asking a filesystem that is mounted there."""
-    parent, name = os.path.split(os.fspath(path).rstrip("/") or "/")
+    parent, name = os.path.split(os.path.expanduser(path).rstrip("/") or "/")
     direct = os.path.normpath(os.path.join(os.path.realpath(parent), name))
     return direct if mount_at(direct) else os.path.realpath(direct)
 

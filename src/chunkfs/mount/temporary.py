@@ -26,7 +26,7 @@ class TemporaryMount(NamedTuple):
 def temporary_mount(
     spec: TreeSpec, mountpoint: str | os.PathLike[str] | None = None, **settings: Any
 ) -> Iterator[TemporaryMount]:
-    is_ours = mountpoint is None or not os.path.lexists(mountpoint)
+    is_ours = mountpoint is None or not os.path.lexists(os.path.expanduser(mountpoint))
     # zarr recognises N5 by the ending.
     path = real_mountpoint(tempfile.mkdtemp(prefix="chunkfs-", suffix=".n5") if mountpoint is None else mountpoint)
     try:
