@@ -4,11 +4,12 @@ There are two builds of that library. The one in imagecodecs loads in millisecon
 blosc2 package is newer and has the plugins, but takes half a second to import, so it gets only the rest.
 """
 
+import itertools
 import math
 import struct
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,12 +26,16 @@ FILTERS = {1: "shuffle", 2: "bitshuffle", 3: "delta", 4: "trunc_prec"}
 FILTERS |= {32: "ndcell", 33: "ndmean", 34: "bytedelta", 35: "bytedelta", 36: "int_trunc"}
 _PLUGINS = {36: "openhtj2k", 37: "grok", 38: "openzl", 39: "j2k", 40: "htj2k"}
 _CODEC_OF_FLAGS = {0: 0, 1: 1, 3: 4, 4: 5}
+_ORDINARY_FILTERS = {("shuffle", 0), ("bitshuffle", 0)}
 _OTHER_CODEC = 6
 _LATEST_VERSION = 6
 
 
-@dataclass(frozen=True, slots=True)
-class ChunkHeader:
+class ChunkError(SourceError):
+    """What is wrong with a chunk, as the rest of a sentence whose subject the caller supplies."""
+
+
+class ChunkHeader(NamedTuple):
     length: int  # of the header itself
     size: int  # decoded
     stored: int  # header included
@@ -59,11 +64,11 @@ def parse_header(data: Bytes) -> ChunkHeader:
     """From the first `HEADER_BYTES` of a chunk, or all of it if it is shorter."""
     length = HEADER_BYTES if len(data) < 16 or data[2] & 0b101 == 0b101 else 16  # the short one is Blosc1's
     if len(data) < length:
-        raise SourceError(f"has {len(data)} bytes, too few for a chunk header (incomplete copy?)")
+        raise ChunkError(f"has {len(data)} bytes, too few for a chunk header (incomplete copy?)")
     version, flags, typesize, size, block_size, stored = struct.unpack_from("<BxBBiii", data)
     extension = bytes(data[16:length]).ljust(16, b"\0")
     if not 1 <= version <= _LATEST_VERSION:
-        raise SourceError(f"is damaged, or in the unknown chunk format {version}")
+        raise ChunkError(f"is damaged, or in the unknown chunk format {version}")
     if size < 0 or stored < length or extension[15] & 0x88:  # those flags mark chunks that hold no data
         raise _damaged("impossible sizes or flags")
     if run := extension[15] >> 4 & 7:
@@ -77,7 +82,7 @@ def parse_header(data: Bytes) -> ChunkHeader:
         return ChunkHeader(length, size, stored, 1, typesize, is_copy=True)
 
     if flags >> 5 != _OTHER_CODEC and flags >> 5 not in _CODEC_OF_FLAGS:
-        raise SourceError(f"is damaged, or uses a codec that Blosc2 has dropped (format {flags >> 5})")
+        raise ChunkError(f"is damaged, or uses a codec that Blosc2 has dropped (format {flags >> 5})")
     ids = extension[:6] if length == HEADER_BYTES else (flags & 1, flags >> 1 & 2, 3 if flags & 8 else 0)
     header = ChunkHeader(
         length,
@@ -101,7 +106,7 @@ def parse_header(data: Bytes) -> ChunkHeader:
 def decompress(header: ChunkHeader, data: Bytes, typesize: int, block_shape: Vector | None = None) -> Bytes:
     """Exactly `header.size` bytes, which the caller has checked. Some plugins need the frame's C-order block shape."""
     if len(data) < header.stored:
-        raise SourceError(f"should have {header.stored:,} bytes but has {len(data):,} (incomplete copy?)")
+        raise ChunkError(f"should have {header.stored:,} bytes but has {len(data):,} (incomplete copy?)")
     data = memoryview(data)[: header.stored]
     if header.run:
         return _repeat(run_item(header.run, typesize, data[header.length :], header.typesize), header.size)
@@ -114,9 +119,9 @@ def decompress(header: ChunkHeader, data: Bytes, typesize: int, block_shape: Vec
     except (SourceError, MemoryError):
         raise
     except Exception as error:  # each build has error types of its own, and neither says more than this
-        raise SourceError(f"holds damaged {header.codec} data") from error
+        raise ChunkError(f"holds damaged {header.codec} data") from error
     if len(result) != header.size:
-        raise SourceError(f"holds damaged {header.codec} data")
+        raise ChunkError(f"holds damaged {header.codec} data")
     return result
 
 
@@ -143,6 +148,38 @@ def decompress_part(
     return memoryview(decompress(parse_header(part), part, typesize))[start - first * header.block_size :]
 
 
+def decompress_blocks(
+    header: ChunkHeader, head: bytes, blocks: Sequence[Bytes], typesize: int, block_shape: Vector
+) -> Bytes | None:
+    """Decode whole blocks of the divisible chunk that starts with `head`. None if one is not exactly a block."""
+    streams = header.typesize if header.is_split else 1
+    if not all(_is_one_block(block, streams) for block in blocks):
+        return None
+    *starts, stored = itertools.accumulate(map(len, blocks), initial=len(head) + 4 * len(blocks))
+    size = header.block_size * len(blocks)
+    fields = struct.pack(
+        f"<4s3i{len(head) - 16}s{len(starts)}i", head, size, header.block_size, stored, head[16:], *starts
+    )
+    part = header._replace(size=size, stored=stored)
+    return decompress(part, b"".join([fields, *blocks]), typesize, block_shape)
+
+
+def _is_one_block(data: Bytes, streams: int) -> bool:
+    """Given too few bytes for a block, the library would read on into whichever we put after it."""
+    at = 0
+    for _ in range(streams):
+        length = int.from_bytes(data[at : at + 4], "little", signed=True)
+        at += 4 + (length if length >= 0 else 1)  # a negative length is a run, with one byte to say so
+    return at == len(data)
+
+
+def without_idle_shuffle(header: ChunkHeader, data: Bytes) -> Bytes:
+    """Shuffling single bytes changes nothing, yet imagecodecs takes as long over it as over zstd."""
+    if header.typesize > 1 or header.length < HEADER_BYTES or header.filters != (("shuffle", 0),):
+        return data
+    return b"".join([data[:16], bytes(6), data[22:]])
+
+
 def run_item(run: int, typesize: int, value: Bytes = b"", own_typesize: int = 0) -> bytes:
     """The bytes that a run repeats."""
     if run == REPEAT:
@@ -151,7 +188,7 @@ def run_item(run: int, typesize: int, value: Bytes = b"", own_typesize: int = 0)
         return bytes(value)
     if run == NANS:
         if typesize not in (4, 8):
-            raise SourceError(f"is a run of NaN, which items of {typesize} bytes cannot hold")
+            raise ChunkError(f"is a run of NaN, which items of {typesize} bytes cannot hold")
         return struct.pack("<f" if typesize == 4 else "<d", math.nan)
     return b"\0"  # for an uninitialised chunk, the library would hand out whatever was in memory
 
@@ -165,7 +202,7 @@ def _is_ordinary(header: ChunkHeader) -> bool:
     return (
         header.codec not in ("ndlz", "zfp")
         and not (header.has_dictionary or header.has_variable_blocks)
-        and all(step in (("shuffle", 0), ("bitshuffle", 0)) for step in header.filters)
+        and _ORDINARY_FILTERS.issuperset(header.filters)
     )
 
 
@@ -173,13 +210,40 @@ def _decode_ordinary(header: ChunkHeader, data: Bytes) -> Bytes:
     import imagecodecs
 
     decode: Callable[..., Any] = imagecodecs.blosc2_decode  # takes any buffer, whatever its annotations say
-    return memoryview(decode(data, numthreads=1, out=np.empty(header.size, np.uint8)))
+    return memoryview(decode(without_idle_shuffle(header, data), numthreads=1, out=np.empty(header.size, np.uint8)))
+
+
+class _WithoutGil:
+    """The package's switch belongs to the whole program, so it is on only while one of our threads decodes."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._was_on = False
+
+    def __enter__(self) -> None:
+        import blosc2
+
+        with self._lock:
+            if not self._users:
+                self._was_on = blosc2.set_releasegil(True)
+            self._users += 1
+
+    def __exit__(self, *failure: object) -> None:
+        import blosc2
+
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                blosc2.set_releasegil(self._was_on)
+
+
+_WITHOUT_GIL = _WithoutGil()
 
 
 def _decode(header: ChunkHeader, data: Bytes, typesize: int, block_shape: Vector | None) -> Bytes:
     import blosc2
 
-    blosc2.set_releasegil(True)
     if ("bytedelta", 0) in header.filters:
         data = _with_bytedelta_width(data, typesize)
     if header.codec == "zfp" or any(name in ("ndcell", "ndmean") for name, _ in header.filters):
@@ -190,7 +254,8 @@ def _decode(header: ChunkHeader, data: Bytes, typesize: int, block_shape: Vector
         data = _with_margins(header, data, block_shape)
     output = np.zeros(header.size, np.uint8)  # the package does not say how much it wrote
     if block_shape is None:
-        blosc2.decompress2(data, dst=output, nthreads=1)
+        with _WITHOUT_GIL:
+            blosc2.decompress2(data, dst=output, nthreads=1)
     else:
         # These plugins look the block shape up in the array that the chunk belongs to, so make it one.
         shape = (block_shape[0] * header.blocks, *block_shape[1:])
@@ -216,7 +281,7 @@ def _checked_block_shape(header: ChunkHeader, typesize: int, shape: Vector | Non
 def _with_bytedelta_width(data: Bytes, typesize: int) -> Bytes:
     """A parameter of 0 stands for the frame's typesize, which a lone chunk does not know."""
     if typesize > 255:
-        raise SourceError("uses bytedelta on items of more than 255 bytes, which is not supported")
+        raise ChunkError("uses bytedelta on items of more than 255 bytes, which is not supported")
     patched = bytearray(data)
     for slot in range(6):
         if FILTERS.get(patched[16 + slot]) == "bytedelta" and not patched[24 + slot]:
@@ -248,15 +313,15 @@ def _assemble(head: Bytes, size: int, starts: Any, blocks: bytes) -> bytes:
 def _codec_name(number: int) -> str:
     if number not in CODECS:
         name = f"the {_PLUGINS[number]} codec" if number in _PLUGINS else f"codec {number}"
-        raise SourceError(f"uses {name}, a plugin that chunkfs does not load; save it with a built-in codec")
+        raise ChunkError(f"uses {name}, a plugin that chunkfs does not load; save it with a built-in codec")
     return CODECS[number]
 
 
 def _filter_name(number: int) -> str:
     if number not in FILTERS:
-        raise SourceError(f"uses filter {number}, a plugin that chunkfs does not load; save it with built-in filters")
+        raise ChunkError(f"uses filter {number}, a plugin that chunkfs does not load; save it with built-in filters")
     return FILTERS[number]
 
 
-def _damaged(claim: str) -> SourceError:
-    return SourceError(f"is damaged: its header describes {claim}")
+def _damaged(claim: str) -> ChunkError:
+    return ChunkError(f"is damaged: its header describes {claim}")

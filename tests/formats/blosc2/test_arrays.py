@@ -173,7 +173,7 @@ def test_old_metalayers_without_a_dtype(tmp_path, open_tree, node_of, name):
     voxels = noise((9, 7), "float32")
     path = write_b2nd(tmp_path / "a", voxels, chunk=(5, 4), block=(3, 3))
     replace_layout(path, name, lambda value: b"\x95" + value[1 : -len(b"\0\xdb\0\0\0\3<f4")])
-    assert "--dtype" in node_of(path).warnings[0]
+    assert "records no dtype" in node_of(path).levels[0].type_doubt
     np.testing.assert_array_equal(read_tree(open_tree(path), "s0"), voxels.view("uint32"))
     np.testing.assert_array_equal(read_tree(open_tree(path, dtype="float32"), "s0"), voxels)
 
@@ -226,7 +226,7 @@ def test_a_plain_frame_is_one_row_of_unsigned_integers(tmp_path, open_tree, node
     voxels = noise([250], "uint32")
     chunks = [voxels[start : start + 100].tobytes() for start in (0, 100, 200)]
     path = write_schunk(tmp_path / "a", chunks, typesize=4, sparse=sparse)
-    assert "--dtype" in node_of(path).warnings[0]
+    assert "records no dtype" in node_of(path).levels[0].type_doubt
     assert attributes_of(open_tree(path), "s0")["blockSize"] == [100]
     np.testing.assert_array_equal(read_tree(open_tree(path), "s0"), voxels, strict=True)
 

@@ -95,7 +95,7 @@ def test_without_its_embedded_half_a_store_calls_no_key_absent(tmp_path, open_tr
     assert b"incomplete copy" in tree.read_bytes("top/chunkfs-error.txt")
 
 
-def test_a_zip_may_hold_a_sparse_frame_but_not_a_deflated_one(tmp_path, open_tree):
+def test_a_zip_may_hold_a_sparse_frame_or_a_deflated_one(tmp_path, open_tree):
     folder = write_store(tmp_path / "a.b2d", threshold=0)
     write_b2nd(folder / "sparse.b2nd", ARRAYS["top"], chunk=(2, 2), sparse=True)
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
@@ -103,7 +103,7 @@ def test_a_zip_may_hold_a_sparse_frame_but_not_a_deflated_one(tmp_path, open_tre
             archive.write(path, path.relative_to(folder), zipfile.ZIP_DEFLATED if path.stem == "top" else None)
     tree = open_tree(tmp_path / "a.zip")
     np.testing.assert_array_equal(read_tree(tree, "sparse/s0"), ARRAYS["top"])
-    assert b"unzip" in tree.read_bytes("top/chunkfs-error.txt")
+    assert_holds_the_arrays(tree)
 
 
 def test_other_zips_pass_through_but_a_store_cut_short_is_an_error(tmp_path, open_tree):
@@ -162,6 +162,21 @@ def test_a_store_over_http(tmp_path, open_tree, name):
     write_store(tmp_path / name, threshold=1000)
     with faulty_server(tmp_path) as server:
         assert_holds_the_arrays(open_tree(f"{server.url}/{name}"))
+
+
+def test_over_http_a_key_lost_with_the_embedded_half_is_not_absent(tmp_path, faulty, open_tree):
+    path = write_store(tmp_path / "a.b2d", threshold=1000)
+    (path / "embed.b2e").write_bytes((path / "embed.b2e").read_bytes()[:-9])
+    tree = open_tree(f"{faulty.url}/a.b2d")
+    np.testing.assert_array_equal(read_tree(tree, "g/x.1/s0"), ARRAYS["g/x.1"])
+    assert b"incomplete copy" in tree.read_bytes("top/s0/chunkfs-error.txt")
+
+
+@pytest.mark.parametrize("content", [b"", bytes(5000)])
+def test_a_frame_that_lost_its_header_passes_through_with_a_warning(tmp_path, open_tree, caplog, content):
+    (tmp_path / "a.b2nd").write_bytes(content)
+    assert open_tree(tmp_path).read_bytes("a.b2nd") == content
+    assert "a.b2nd: is named like a Blosc2 file" in caplog.text
 
 
 def test_over_http_opening_reads_the_ends_and_a_warm_chunk_costs_one_request(tmp_path, open_tree):

@@ -24,7 +24,7 @@ class StoredChunk(NamedTuple):
         step = header.block_size * -(-piece_size // header.block_size) if header.is_divisible else header.size
         with self.blamed():
             if min(step, header.size) > limit:
-                raise SourceError(f"claims {header.size:,} bytes in one piece, but the limit is {limit:,}")
+                raise blosc2.ChunkError(f"claims {header.size:,} bytes in one piece, but the limit is {limit:,}")
             parts = []
             for at in range(start - start % step, stop, step):
                 end = min(at + step, header.size)
@@ -35,20 +35,21 @@ class StoredChunk(NamedTuple):
     def fetch(self, start: int, stop: int) -> bytes:
         """A range of the stored bytes."""
         if self.start + stop > self.limit:
-            raise SourceError(
+            raise blosc2.ChunkError(
                 f"ends at byte {self.start + stop:,} but must end by {self.limit:,} (damaged, or an incomplete copy?)"
             )
         return self.file.read(self.start + start, self.start + stop, self.name)
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Make this chunk the subject of what the codec has to say."""
         try:
             yield
-        except SourceError as error:
-            if error.where is not None:
-                raise
-            raise SourceError(f"{self.name} {error.cause}", self.file) from error
+        except blosc2.ChunkError as error:
+            raise self.failure(error) from error
+
+    def failure(self, error: blosc2.ChunkError) -> SourceError:
+        """Make this chunk the subject of what the codec has to say."""
+        return SourceError(f"{self.name} {error.cause}", self.file)
 
     def _read_header(self) -> blosc2.ChunkHeader:
         with self.blamed():

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from chunkfs.errors import SourceError, blame
+from chunkfs.errors import SourceError, StoreError, blame
 from chunkfs.formats.blosc2 import header as ends
 from chunkfs.formats.blosc2 import values
-from chunkfs.formats.blosc2.frame import NAN_RUN, Frame
-from chunkfs.formats.blosc2.layout import Layout, parse_dtype, parse_layout, parse_tensor, stand_in_dtype
-from chunkfs.formats.blosc2.members import Embedded
+from chunkfs.formats.blosc2.embedded import Embedded
+from chunkfs.formats.blosc2.frame import Frame, Mark
+from chunkfs.formats.blosc2.geometry import Geometry, parse_dtype, parse_geometry, parse_tensor, stand_in_dtype
+from chunkfs.formats.blosc2.slabs import StreamVolume, slab_shape
 from chunkfs.formats.blosc2.stream import Stream
-from chunkfs.formats.blosc2.volumes import ChunkedVolume, StreamVolume, slab_shape
+from chunkfs.formats.blosc2.volumes import ChunkedVolume
 from chunkfs.formats.nodes import Level, Pyramid
 from chunkfs.formats.volume import Volume
 from chunkfs.limits import MAX_CHUNK_BYTES, check_size
@@ -75,7 +76,7 @@ def _read_contents(file: File, head: bytes | None) -> Contents:
     _refuse_by_kind(metalayers)
     _refuse_plugins(frame)
     name = "b2nd" if "b2nd" in metalayers else "caterva"
-    layout = parse_layout(metalayers.pop(name)) if name in metalayers else None
+    geometry = parse_geometry(metalayers.pop(name)) if name in metalayers else None
     vlmeta, warnings = _read_vlmeta(frame, head)
     is_store = _MEMBER_TABLE in vlmeta or any(mark in metalayers for mark in _STORE_MARKS)
     table = vlmeta.pop(_MEMBER_TABLE, None)
@@ -88,11 +89,11 @@ def _read_contents(file: File, head: bytes | None) -> Contents:
         warnings.append("more frames follow the first in this file; only the first is shown")
 
     if is_store:
-        embedded = _embedded(frame, layout, table)
+        embedded = _embedded(frame, geometry, table)
         return Contents(embedded, header, metadata, (*warnings, *embedded.warnings), weight + embedded.nbytes)
-    if layout is not None:
-        volume, doubt = _array(frame, layout)
-        metadata = {name: vars(layout), **metadata}
+    if geometry is not None:
+        volume, doubt = _array(frame, geometry)
+        metadata = {name: vars(geometry), **metadata}
     else:
         volume, doubt = _flat(frame, metadata.get("vlmeta", {}).get(_TENSOR_NOTE))
     level = Level(
@@ -126,7 +127,7 @@ def _refuse_plugins(frame: Frame) -> None:
     """Say so now, not at every read. Only a chunk can settle it: the frame merely names a default."""
     if frame.header.names_plugin and frame.count():
         location = frame.locate(0)
-        if location is not None and location.detail != NAN_RUN:
+        if location is not None and location.detail is not Mark.NAN_RUN:
             frame.stored(0, location).header()
 
 
@@ -138,38 +139,38 @@ def _read_vlmeta(frame: Frame, head: bytes) -> tuple[dict[str, bytes | None], li
         length = ends.parse_trailer_length(tail[-ends.TRAILER_END_BYTES :], end - frame.header.length)
         stop = min(end, end - length + _MAX_TRAILER_BYTES)
         return ends.parse_vlmeta(tail[-length:] if length <= len(tail) else file.read(end - length, stop)), []
+    except StoreError:  # which says nothing about the trailer
+        raise
     except SourceError as error:
-        if error.where is not None:  # from the store, and says nothing about the trailer
-            raise
         return {}, [f"{error.cause}, so no vlmeta is shown"]
 
 
-def _array(frame: Frame, layout: Layout) -> tuple[Volume, str | None]:
+def _array(frame: Frame, geometry: Geometry) -> tuple[Volume, str | None]:
     """Gives the volume, and the reason if its dtype is a guess."""
     header, doubt = frame.header, None
-    dtype = None if layout.dtype is None else parse_dtype(layout.dtype)
+    dtype = None if geometry.dtype is None else parse_dtype(geometry.dtype)
     # The layout of the chunks settles a quarrel between the dtype and the typesize.
-    if dtype is None or (dtype.itemsize != header.typesize and not _fits(frame, layout, dtype)):
+    if dtype is None or (dtype.itemsize != header.typesize and not _fits(frame, geometry, dtype)):
         doubt = "the array records no dtype"
-        if layout.dtype is not None:
-            doubt = f"the array's dtype {layout.dtype[:60]!r} does not describe items of {header.typesize} bytes"
+        if geometry.dtype is not None:
+            doubt = f"the array's dtype {geometry.dtype[:60]!r} does not describe items of {header.typesize} bytes"
         dtype = stand_in_dtype(header.typesize)
-    if layout.chunks and not _fits(frame, layout, dtype):
+    if geometry.chunks and not _fits(frame, geometry, dtype):
         raise SourceError(
-            f"an array of shape {list(layout.shape)} needs {layout.chunks:,} chunks of "
-            f"{layout.items_per_chunk * dtype.itemsize:,} bytes, but the frame holds {header.size:,} bytes "
+            f"an array of shape {list(geometry.shape)} needs {geometry.chunks:,} chunks of "
+            f"{geometry.items_per_chunk * dtype.itemsize:,} bytes, but the frame holds {header.size:,} bytes "
             f"in chunks of {header.chunk_size or 0:,} (damaged, or not written to the end?)"
         )
-    if not layout.chunks and header.size:
-        raise SourceError(f"the array's shape is {list(layout.shape)}, but the frame holds {header.size:,} bytes")
-    check_size("a chunk", layout.items_per_chunk * dtype.itemsize, MAX_CHUNK_BYTES)
-    shapes = {name: getattr(layout, name)[::-1] for name in ("shape", "chunk_shape", "block_shape")}
+    if not geometry.chunks and header.size:
+        raise SourceError(f"the array's shape is {list(geometry.shape)}, but the frame holds {header.size:,} bytes")
+    check_size("a chunk", geometry.items_per_chunk * dtype.itemsize, MAX_CHUNK_BYTES)
+    shapes = {name: getattr(geometry, name)[::-1] for name in ("shape", "chunk_shape", "block_shape")}
     return ChunkedVolume(frame=frame, dtype=dtype, **shapes), doubt
 
 
-def _fits(frame: Frame, layout: Layout, dtype: np.dtype[Any]) -> bool:
-    size = layout.items_per_chunk * dtype.itemsize
-    return frame.header.chunk_size == size and frame.header.size == size * layout.chunks
+def _fits(frame: Frame, geometry: Geometry, dtype: np.dtype[Any]) -> bool:
+    size = geometry.items_per_chunk * dtype.itemsize
+    return frame.header.chunk_size == size and frame.header.size == size * geometry.chunks
 
 
 def _flat(frame: Frame, note: object) -> tuple[Volume, str | None]:
@@ -198,15 +199,15 @@ def _is_uneven(frame: Frame) -> bool:
         return False  # damage is for the chunks that it affects to report
 
 
-def _embedded(frame: Frame, layout: Layout | None, table: bytes | None) -> Embedded:
+def _embedded(frame: Frame, geometry: Geometry | None, table: bytes | None) -> Embedded:
     """The members are in a plain frame of bytes, or in a one-dimensional array of them."""
     try:
         members = values.unpack(values.expand(table, _MAX_TRAILER_BYTES)) if table or frame.header.size else None
     except SourceError as error:
         raise SourceError(f"the table of its members {error.cause}") from None
     members = {"embed_map": {}} if members is None else members
-    if layout is None:
+    if geometry is None:
         return Embedded(Stream(frame), frame.header.size, members)
-    if len(layout.shape) != 1 or not _fits(frame, layout, np.dtype("u1")):
+    if len(geometry.shape) != 1 or not _fits(frame, geometry, np.dtype("u1")):
         raise SourceError("is a store, but does not hold its members as one row of bytes")
-    return Embedded(Stream(frame, layout.chunk_shape[0]), layout.shape[0], members)
+    return Embedded(Stream(frame, geometry.chunk_shape[0]), geometry.shape[0], members)

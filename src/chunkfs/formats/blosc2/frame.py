@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from chunkfs.codecs import Bytes, blosc2
 from chunkfs.errors import SourceError
+from chunkfs.formats.blosc2.blocks import Blocks
 from chunkfs.formats.blosc2.chunk import StoredChunk
 from chunkfs.formats.blosc2.header import FrameHeader
 from chunkfs.formats.volume import Location
@@ -17,14 +19,17 @@ from chunkfs.limits import MAX_CHUNK_BYTES, MAX_INDEX_BYTES
 from chunkfs.storage import File
 
 PAGE = 1 << 14  # index entries
-_PIECE_BYTES = 1 << 20
+PIECE_BYTES = 1 << 20
 
 # Index entries that stand for a whole chunk. Any other negative entry is damage.
 _ZEROS, _NANS, _UNINITIALISED = ((run << 56) - (1 << 63) for run in (blosc2.ZEROS, blosc2.NANS, blosc2.UNINITIALISED))
 
-# What a Location's `detail` may say.
-NAN_RUN = "a run of NaN"
-_SHARED = "another entry points here too"
+
+class Mark(Enum):
+    """What the index says of a chunk besides its place. It is a Location's `detail`."""
+
+    NAN_RUN = auto()
+    SHARED = auto()  # another entry points here too
 
 
 class _Page(NamedTuple):
@@ -66,16 +71,16 @@ class Frame:
         if entry in (_ZEROS, _UNINITIALISED):
             return None
         if entry == _NANS:
-            return Location(self.file, 0, 0, NAN_RUN)
+            return Location(self.file, 0, 0, Mark.NAN_RUN)
         if not 0 <= entry < (1 << 32 if header.is_sparse else header.stored):
             raise SourceError(f"the index is damaged: it puts chunk {number} at {entry:,}", self.file)
-        detail = _SHARED if following < 0 else None
+        detail = Mark.SHARED if following < 0 else None
         if header.is_sparse:
-            place = self.file.place.parent / f"{entry:08X}.chunk"
-            file = place.file()
+            folder, name = self.file.place.parent, f"{entry:08X}.chunk"
+            file = folder.stored_file(name)
             if file is None:
-                self._check_unchanged()
-                raise SourceError(f"is missing, but should hold chunk {number} (incomplete copy?)", place)
+                self.check_index()
+                raise SourceError(f"is missing, but should hold chunk {number} (incomplete copy?)", folder / name)
             return Location(file, detail=detail)
         stop = min(abs(following), entry + self._longest_chunk, header.stored)
         return Location(self.file, header.length + entry, header.length + stop, detail)
@@ -100,11 +105,10 @@ class Frame:
         self, number: int, location: Location, data: Bytes, size: int, block_shape: Vector | None
     ) -> Bytes | None:
         """The `size` bytes of a chunk, given what lies at its location. None for a run of NaN."""
-        if location.detail == NAN_RUN:
+        if location.detail is Mark.NAN_RUN:
             return None
         chunk = self.stored(number, location)
-        if self.header.is_sparse:
-            self._check_unchanged()
+        self.check_index()
         with chunk.blamed():
             if len(data) < blosc2.HEADER_BYTES:  # a damaged entry for another chunk may have cut the range short
                 data = chunk.fetch(0, min(blosc2.HEADER_BYTES, chunk.limit - chunk.start))
@@ -121,16 +125,25 @@ class Frame:
         location = self.locate(number)
         if location is None:
             return bytes(stop - start)
-        if location.detail == NAN_RUN:
+        if location.detail is Mark.NAN_RUN:
             item = blosc2.run_item(blosc2.NANS, self.header.typesize)
             return (item * ((stop - start) // len(item) + 2))[start % len(item) :][: stop - start]
         chunk = self.stored(number, location)
         with chunk.blamed():
             _check_chunk(chunk.header(), location, size)
-        data = chunk.read(start, stop, self.header.typesize, _PIECE_BYTES, MAX_CHUNK_BYTES)
-        if self.header.is_sparse:
-            self._check_unchanged()
+        data = chunk.read(start, stop, self.header.typesize, PIECE_BYTES, MAX_CHUNK_BYTES)
+        self.check_index()
         return data
+
+    def blocks(self, number: int, location: Location, size: int, block_bytes: int) -> Blocks:
+        """Of a stored chunk that should have `size` bytes. Follow a read of them with `check_index`."""
+        tag = ("blosc2 blocks", number, location.start, location.detail, size, block_bytes)
+        return location.file.cached(tag, self._read_blocks, number, location, size, block_bytes)
+
+    def check_index(self) -> None:
+        """A sparse frame's chunk files mean something only with the index that names them."""
+        if self.header.is_sparse:
+            self.file.read(0, 1)
 
     def stored(self, number: int, location: Location) -> StoredChunk:
         limit = location.file.size if self.header.is_sparse else self.header.index_start
@@ -141,9 +154,11 @@ class Frame:
         """Writers store a chunk as it is if compression would make it longer."""
         return (self.header.chunk_size or MAX_CHUNK_BYTES) + blosc2.HEADER_BYTES
 
-    def _check_unchanged(self) -> None:
-        """A sparse frame's chunk files mean something only with the index that names them."""
-        self.file.read(0, 1)
+    def _read_blocks(self, number: int, location: Location, size: int, block_bytes: int) -> Blocks:
+        chunk = self.stored(number, location)
+        with chunk.blamed():
+            _check_chunk(chunk.header(), location, size)
+            return Blocks.of(chunk, block_bytes)
 
     def _index(self) -> StoredChunk:
         return StoredChunk(self.file, self.header.index_start, self.header.frame_length, "the index")
@@ -168,9 +183,9 @@ class Frame:
 
 def _check_chunk(header: blosc2.ChunkHeader, location: Location, size: int) -> None:
     if header.size != size:
-        raise SourceError(f"claims to hold {header.size:,} bytes, but should hold {size:,}")
+        raise blosc2.ChunkError(f"claims to hold {header.size:,} bytes, but should hold {size:,}")
     if header.stored > 4 * size + (1 << 20):  # room for a table of the smallest blocks, and a dictionary
-        raise SourceError(f"claims to take {header.stored:,} bytes to store {size:,}")
+        raise blosc2.ChunkError(f"claims to take {header.stored:,} bytes to store {size:,}")
     # No writer stores two chunks in one place, but an index with a stretch of zeros in it says just that.
-    if location.detail == _SHARED and header.run != blosc2.REPEAT:
-        raise SourceError("has the same place as another chunk, so the index is damaged")
+    if location.detail is Mark.SHARED and header.run != blosc2.REPEAT:
+        raise blosc2.ChunkError("has the same place as another chunk, so the index is damaged")

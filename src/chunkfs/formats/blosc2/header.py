@@ -30,6 +30,7 @@ class FrameHeader:
     # What the writer would use for a new chunk. Each chunk names its own.
     codec: int
     filters: bytes
+    is_compressed: bool
 
     @property
     def index_start(self) -> int:
@@ -38,6 +39,11 @@ class FrameHeader:
     @property
     def names_plugin(self) -> bool:
         return self.codec not in CODECS or any(number and number not in FILTERS for number in self.filters)
+
+    @property
+    def is_divisible(self) -> bool:
+        """Whether blocks are likely to decode alone. With delta, each needs the first."""
+        return not self.is_compressed or all(FILTERS.get(number) != "delta" for number in self.filters)
 
     @property
     def encoding(self) -> str:
@@ -72,6 +78,7 @@ def parse_header(data: bytes) -> FrameHeader:
         chunk_size=chunk_size if chunk_size > 0 and not flags & 0x40 else None,
         codec=plugin if codec & 15 == _OTHER_CODEC or plugin >= 32 else codec & 15,
         filters=filters,
+        is_compressed=bool(codec >> 4),
     )
     if length < FIXED_BYTES or min(size, stored) < 0 or typesize < 1 or length + TRAILER_END_BYTES > end:
         raise SourceError("the frame header is damaged: it gives impossible sizes")

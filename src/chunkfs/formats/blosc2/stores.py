@@ -7,10 +7,11 @@ from functools import partial
 
 from chunkfs.errors import SourceError
 from chunkfs.formats.blosc2.contents import RefusedError, read_contents
-from chunkfs.formats.blosc2.members import EMBED_NAME, Embedded, Members
-from chunkfs.formats.folder import has_children, natural_order
+from chunkfs.formats.blosc2.embedded import EMBED_NAME, Embedded
+from chunkfs.formats.folder import natural_order
 from chunkfs.formats.nodes import Group, Node, Opener, Pyramid, Unopened
-from chunkfs.storage import Child, File, Place
+from chunkfs.storage import Child, File, Place, Presence
+from chunkfs.storage.members import Members
 
 SPARSE_NAME = "chunks.b2frame"
 _SUFFIXES = (".b2nd", ".b2f", ".b2b")
@@ -31,19 +32,25 @@ class _Path:
         if self.files is not None:
             places = [self.files / (name + suffix) for suffix in _SUFFIXES]
             for place, stat in zip(places, list(self.files.store.map(Place.stat, places)), strict=True):
-                if stat is not None or (place.store.is_remote and (place / SPARSE_NAME).is_file()):
+                if stat is not None or (place / SPARSE_NAME).is_file():  # a server has no stat for a folder
                     return place
         if self.embedded is not None and (self.embedded / name).is_file():
             return self.embedded / name
         return None
 
     def below(self, name: str) -> "_Path | None":
-        files = self.files / name if self.files and _key_of(name) is None and _is_folder(self.files / name) else None
+        files = self.files / name if self.files and _key_of(name) is None else None
+        if files and files.presence() not in (Presence.FOLDER, Presence.UNKNOWN):
+            files = None
         embedded = self.embedded / name if self.embedded and any((self.embedded / name).list()) else None
         above = self.above | {_identity(self.files)} - {None}
         if _identity(files) in above:
             raise SourceError("is a link back to a folder above it, which would make the tree endless", files)
         return _Path(files, embedded, self.doubt, above) if files or embedded else None
+
+    def is_unconfirmed(self) -> bool:
+        """With no listing, whoever knows a key below it can still read that."""
+        return self.embedded is None and self.files is not None and self.files.presence() is Presence.UNKNOWN
 
 
 class _StoreGroup(Group):
@@ -80,12 +87,15 @@ class _StoreGroup(Group):
         group = _StoreGroup(below, self._opener, self.mtime) if below else None
         if place is not None:
             return Unopened(partial(self._open_member, place, group), self.mtime)
-        if group is not None:
-            return group
+        if below is not None and group is not None:
+            group.is_unconfirmed = below.is_unconfirmed()
+            # Unless this is the level of an array whose key was lost with the embedded half.
+            if not (group.is_unconfirmed and path.doubt and name == "s0"):
+                return group
         if path.files and _key_of(name) is None and (path.files / name).is_file():
             return self._opener(path.files / name)
         if path.doubt is not None:
-            raise path.doubt.with_traceback(None)
+            raise path.doubt.detached()
         return None
 
     def _open_member(self, place: Place, below: Group | None) -> Node:
@@ -104,7 +114,7 @@ def open_store(files: Place, embed: File, opener: Opener) -> Group:
         raise
     except SourceError as error:
         warnings = [*warnings, f"members embedded in {EMBED_NAME} are left out: {error}"]
-        return _StoreGroup(_Path(files, None, error), opener, embed.stat.mtime, warnings)
+        return _StoreGroup(_Path(files, None, error.detached()), opener, embed.stat.mtime, warnings)
     path = _Path(files, Place(contents.held, "/"))
     return _StoreGroup(path, opener, embed.stat.mtime, [*warnings, *contents.warnings], EMBED_NAME)
 
@@ -127,13 +137,6 @@ def _frame_file(place: Place) -> File:
     if file is None:
         raise SourceError(f"is a folder without {SPARSE_NAME}, so it is not a frame", place)
     return file
-
-
-def _is_folder(place: Place) -> bool:
-    stat = place.stat()
-    if stat is not None or not place.store.is_remote:
-        return stat is not None and stat.is_folder
-    return has_children(place) is not False  # with no listing, whoever knows a key below it can still read that
 
 
 def _identity(folder: Place | None) -> Hashable:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from chunkfs.codecs import Bytes, blosc2
 from chunkfs.errors import SourceError
-from chunkfs.formats.blosc2.frame import NAN_RUN, PAGE, Frame
+from chunkfs.formats.blosc2.frame import PAGE, Frame, Mark
 from chunkfs.limits import MAX_INDEX_BYTES, check_size
 from chunkfs.storage.ranges import Span, merge
 
@@ -68,7 +68,7 @@ class Stream:
         chunks = []
         locations = (store.map if frame.header.is_sparse else map)(frame.locate, numbers)
         for number, location in zip(numbers, locations, strict=True):
-            if location is None or location.detail == NAN_RUN:
+            if location is None or location.detail is Mark.NAN_RUN:
                 raise SourceError(
                     f"its chunks vary in length, and the length of chunk {number}, a run of zeros or NaN, "
                     "was not recorded",
