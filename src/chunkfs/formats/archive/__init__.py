@@ -1,8 +1,70 @@
 """A zip archive, as the folder that it would unpack to."""
 
-from chunkfs.formats.nodes import Node, Opener
+from dataclasses import replace
+from functools import partial
+
+from chunkfs.errors import SourceError
+from chunkfs.formats.folder import Folder
+from chunkfs.formats.nodes import Array, Blob, Group, Node, Opener, Pyramid
 from chunkfs.storage import Place
+from chunkfs.storage.archive import ZIP_MAGIC, Archive, open_archive
+
+MAX_DEPTH = 4  # a webKnossos project is a zip of annotations, each of which holds a zip for each layer
+_SUFFIXES = (".zip", ".ozx")
+_EMPTY_MAGIC = b"PK\5\6"
+_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")  # which file managers leave, and which makes no second top folder
 
 
 def recognise(place: Place, opener: Opener) -> Node | None:
-    return None
+    file = place.file() if place.is_file() else None
+    if file is None or file.read(0, min(file.size, len(ZIP_MAGIC))) not in (ZIP_MAGIC, _EMPTY_MAGIC):
+        if file is not None and _is_named_zip(place):
+            raise SourceError("does not start as a zip archive does (damaged, or an incomplete copy?)", place)
+        return None
+    if isinstance(place.store, Archive) and place.store.depth >= MAX_DEPTH:
+        raise SourceError(f"is a zip inside {MAX_DEPTH} others, which is the limit", place)
+    archive = open_archive(file)
+    if archive is None:
+        return None
+    root = _root(archive)
+    node = opener(root)
+    if _is_plain_folder(node):
+        node = Folder(root, partial(_open_member, opener), format="zip")
+    if isinstance(node, Pyramid | Array):
+        return replace(node, warnings=(*node.warnings, *archive.warnings))
+    if isinstance(node, Group):
+        node.warnings = tuple(dict.fromkeys([*node.warnings, *archive.warnings]))  # a Blosc2 store repeats them
+    return node
+
+
+def _root(archive: Archive) -> Place:
+    """Skips a single top folder."""
+    root = Place(archive, "/")
+    children = (child for child in root.list() if child.name not in _LITTER)
+    first = next(children, None)
+    return root / first.name if first and first.is_folder and next(children, None) is None else root
+
+
+def _open_member(opener: Opener, place: Place) -> Node:
+    """Like `opener`, but a zip in a plain folder opens with no further flag, as a webKnossos annotation needs."""
+    node = opener(place)
+    if _is_plain_folder(node):
+        return Folder(place, partial(_open_member, opener))
+    if isinstance(node, Blob) and _is_named_zip(place):
+        node = recognise(place, opener) or node
+    if isinstance(node, Pyramid) and _is_named_zip(place) and _is_annotation(place.parent):
+        return replace(node, is_labels=True)  # WKW itself does not say so
+    return node
+
+
+def _is_annotation(folder: Place) -> bool:
+    return folder.recent("annotation", lambda: any(child.name.endswith(".nml") for child in folder.list()))
+
+
+def _is_named_zip(place: Place) -> bool:
+    """Only these open unasked: .npz, .xlsx and many others are zips too."""
+    return place.name.lower().endswith(_SUFFIXES) and not place.name.startswith("._")
+
+
+def _is_plain_folder(node: Node) -> bool:
+    return isinstance(node, Group) and node.format is None
