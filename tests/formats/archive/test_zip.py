@@ -19,7 +19,7 @@ from support.precomputed import edit_info, write_precomputed
 from support.readers import attributes_of, read_n5, read_tree
 from support.samples import FORMATS
 from support.voxels import labels, noise
-from support.webknossos import write_wkw
+from support.webknossos import layer_entry, write_dataset, write_wkw
 from support.zarrs import write_zarr
 
 ARRAY = noise((16, 9, 17), "uint32")
@@ -126,6 +126,22 @@ def test_a_webknossos_annotation(tmp_path, open_tree, top):
     assert tree.read_bytes(f"{top}a.nml") == b"<things/>"
     np.testing.assert_array_equal(read_tree(tree, f"{top}data_Volume.zip/s0"), voxels)
     assert attributes_of(tree, f"{top}data_Volume.zip/s1")["downsamplingFactors"] == [2, 2, 1]
+
+
+def test_a_webknossos_annotation_saved_as_zarr(tmp_path, open_tree):
+    voxels, name = labels((64, 32, 32), "uint32"), "volumeAnnotationData"
+    keys = {"name": "default", "separator": "."}
+    write_zarr(
+        tmp_path / f"layer/{name}/1", voxels[None].T, chunk=(32, 32, 32, 1), axes="zyxc", chunk_key_encoding=keys
+    )
+    layer = layer_entry(name, voxels.shape, category="segmentation", dataFormat="zarr3")
+    layer["mags"][0]["axisOrder"] = {"c": 0, "x": 1, "y": 2, "z": 3}
+    members = {
+        "a.nml": b"<things/>",
+        "data_Volume.zip": zip_bytes(members_of(write_dataset(tmp_path / "layer", layer))),
+    }
+    (tmp_path / "a.zip").write_bytes(zip_bytes(members, ZIP_DEFLATED))
+    np.testing.assert_array_equal(read_tree(open_tree(tmp_path / "a.zip"), f"data_Volume.zip/{name}/s0"), voxels)
 
 
 def test_nesting_is_limited(tmp_path, open_tree):
