@@ -63,6 +63,11 @@ def _deflate(data: Bytes, limit: int) -> Bytes:
     return output or _streams(lambda: zlib.decompressobj(wbits=32 + zlib.MAX_WBITS), data, limit)
 
 
+def _deflate_raw(data: Bytes, limit: int) -> Bytes:
+    """With no header and no checksum."""
+    return _streams(lambda: zlib.decompressobj(wbits=-zlib.MAX_WBITS), data, limit)
+
+
 def _single_deflate_stream(data: Bytes, limit: int) -> Bytes | None:
     """The usual case through libdeflate, which is twice as fast as zlib. None leaves the verdict to zlib."""
     import deflate
@@ -135,6 +140,16 @@ def _blosc(data: Bytes, limit: int) -> Bytes:
     return _decode_into(lambda data, out: imagecodecs.blosc_decode(data, numthreads=1, out=out), data[:stored], size)
 
 
+def _blosc2(data: Bytes, limit: int) -> Bytes:
+    """One Blosc2 chunk, with no frame."""
+    from chunkfs.codecs import blosc2
+
+    header = blosc2.parse_header(data)
+    if header.size > limit:
+        raise _too_large("blosc2", limit)
+    return blosc2.decompress(header, data, header.typesize)
+
+
 def _lz4_block(data: Bytes, limit: int) -> Bytes:
     """A bare block, with no frame and no size."""
     import lz4.block
@@ -154,6 +169,23 @@ def _lz4_sized(data: Bytes, limit: int) -> Bytes:
     return result
 
 
+def _lz4_hdf5(data: Bytes, limit: int) -> Bytes:
+    """As HDF5's filter writes it: the size, the block size, then each block after its stored length."""
+    size, block_size = struct.unpack_from(">QI", data)
+    if size > limit:
+        raise _too_large("lz4", limit)
+    view, position, output = memoryview(data), 12, bytearray()
+    while len(output) < size:
+        (stored,), expected = struct.unpack_from(">I", view, position), min(block_size, size - len(output))
+        block = view[position + 4 : position + 4 + stored]
+        part = block if stored == expected else _lz4_block(block, expected)
+        if not 0 < len(part) == expected:
+            raise ValueError("a block is cut short")
+        output += part
+        position += 4 + stored
+    return output
+
+
 def _lz4_frame(data: Bytes, limit: int) -> Bytes:
     import lz4.frame
 
@@ -163,13 +195,16 @@ def _lz4_frame(data: Bytes, limit: int) -> Bytes:
 _DECODERS: dict[str, Callable[[Bytes, int], Bytes]] = {
     "gzip": _deflate,
     "zlib": _deflate,
+    "deflate-raw": _deflate_raw,
     "bzip2": _bzip2,
     "xz": _xz,
     "zstd": _zstd,
     "brotli": _brotli,
     "blosc": _blosc,
+    "blosc2": _blosc2,
     "lz4-block": _lz4_block,
     "lz4-sized": _lz4_sized,
+    "lz4-hdf5": _lz4_hdf5,
     "lz4-frame": _lz4_frame,
 }
 NAMES = frozenset(_DECODERS)

@@ -1,7 +1,7 @@
 """Decoders that damaged input can crash, hang or make allocate without bound. Call them only through `process`.
 
 Left to themselves, most also return wrong voxels for a stream that is cut short, so each is checked here first.
-All give arrays indexed (x, y, z, c).
+All give arrays of the shape that they are given, which is (x, y, z, c) for all but `jpegxl`.
 """
 
 import math
@@ -87,6 +87,15 @@ def _jxl(data: bytes, shape_xyzc: Vector) -> NDArray[Any]:
     return image.reshape(z, y, x, c).transpose(2, 1, 0, 3)
 
 
+def _jpegxl(data: bytes, shape: Vector) -> NDArray[Any]:
+    """An array of any rank, first axis fastest, whose axes longer than 1 are the channels, columns, rows and frames."""
+    import imagecodecs
+
+    image: NDArray[Any] = imagecodecs.jpegxl_decode(data, numthreads=1).squeeze().T
+    _check_shape(image.shape, tuple(size for size in shape if size != 1))
+    return image.reshape(shape)
+
+
 def _check_shape(found: Vector, expected: Vector) -> None:
     if tuple(found) != tuple(expected):
         raise SourceError(f"holds an array of shape {list(found)}, but should hold one of {list(expected)}")
@@ -98,5 +107,6 @@ DECODERS: dict[str, tuple[Callable[[bytes, Vector], NDArray[Any]], str]] = {
     "crackle": (_crackle, "crackle"),
     "fpzip": (_fpzip, "fpzip"),
     "kempressed": (_kempressed, "fpzip"),
+    "jpegxl": (_jpegxl, "imagecodecs"),
     "jxl": (_jxl, "imagecodecs"),
 }

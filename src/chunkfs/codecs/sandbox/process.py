@@ -31,10 +31,10 @@ _MEMORY_BYTES, _MEMORY_BYTES_PER_VOXEL = 256 << 20, 128
 _CPU_SECONDS, _CPU_SECONDS_PER_VOXEL = 5, 2e-6
 
 
-def decode_isolated(name: str, data: Bytes, shape_xyzc: Vector, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Decode with one of `DECODERS`. The result is indexed (x, y, z, c), x fastest, in the byte order of `dtype`."""
-    voxels = np.empty(shape_xyzc[::-1], dtype)
-    request = {"name": name, "size": len(data), "shape": shape_xyzc, "dtype": voxels.dtype.str}
+def decode_isolated(name: str, data: Bytes, shape: Vector, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Decode with one of `DECODERS`. The result has its first axis fastest, and the byte order of `dtype`."""
+    voxels = np.empty(shape[::-1], dtype)
+    request = {"name": name, "size": len(data), "shape": shape, "dtype": voxels.dtype.str}
     with _pool.slots:
         child = _pool.take()
         try:
@@ -138,12 +138,12 @@ def _serve() -> None:
             _send(replies, {"error": None, "reusable": True}, voxels)
 
 
-def _decode(name: str, data: bytes, shape_xyzc: Vector, dtype: np.dtype[Any]) -> bytes:
+def _decode(name: str, data: bytes, shape: Vector, dtype: np.dtype[Any]) -> bytes:
     decoder, library = DECODERS[name]
-    _set_allowance(math.prod(shape_xyzc))  # what the last chunk left over may be too little for the import
+    _set_allowance(math.prod(shape))  # what the last chunk left over may be too little for the import
     import_module(library)
-    _set_allowance(math.prod(shape_xyzc))
-    voxels = decoder(data, shape_xyzc)
+    _set_allowance(math.prod(shape))
+    voxels = decoder(data, shape)
     if voxels.dtype.kind in "iu" and dtype.kind in "iu" and voxels.itemsize == dtype.itemsize:
         voxels = voxels.view(dtype.newbyteorder("="))  # label codecs keep the width of a type but not its sign
     if voxels.dtype != dtype.newbyteorder("="):
