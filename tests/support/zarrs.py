@@ -7,6 +7,11 @@ from contextlib import contextmanager
 import tensorstore as ts
 import zarr
 
+from chunkfs.cache import Cache
+from chunkfs.formats import open_node
+from chunkfs.options import AccessOptions
+from chunkfs.storage import open_source
+
 LITTLE = {"name": "bytes", "configuration": {"endian": "little"}}
 BIG = {"name": "bytes", "configuration": {"endian": "big"}}
 
@@ -95,6 +100,30 @@ def write_ome_zarr(
     naming = {"axes": axes} if version == 3 else {"chunk_key_encoding": {"name": "v2", "separator": "/"}}
     for index, level in enumerate(levels):
         write_zarr(path / str(index), level, chunk=chunk, version=version, **naming, **options)
+    return path
+
+
+def node_of(path, **access):
+    return open_node(open_source(str(path), Cache(1 << 24), AccessOptions(**access)))
+
+
+def scale(*values):
+    return {"type": "scale", "scale": list(values)}
+
+
+def translation(*values):
+    return {"type": "translation", "translation": list(values)}
+
+
+def write_image(path, multiscale, transformations, levels):
+    """Levels 0, 1, ..., each with its transformations, under any metadata."""
+    datasets = [
+        {"path": str(index), "coordinateTransformations": list(each)} if each else {"path": str(index)}
+        for index, each in enumerate(transformations)
+    ]
+    write_group(path, {"multiscales": [{"datasets": datasets, **multiscale}]}, version=2)
+    for index, level in enumerate(levels):
+        write_zarr(path / str(index), level, chunk=8, version=2)
     return path
 
 

@@ -6,14 +6,12 @@ import numpy as np
 import pytest
 
 import chunkfs
-from chunkfs.cache import Cache
 from chunkfs.errors import AccessDeniedError, SourceError
-from chunkfs.formats import open_node
-from chunkfs.options import AccessOptions
-from chunkfs.storage import open_source
+from support import zarrs
 from support.readers import attributes_of, read_tree
+from support.servers import faulty  # noqa: F401
 from support.voxels import labels, noise
-from support.zarrs import write_group, write_ome_group, write_ome_zarr, write_zarr
+from support.zarrs import node_of, scale, translation, write_group, write_ome_group, write_ome_zarr, write_zarr
 
 both_versions = pytest.mark.parametrize("version", [2, 3])
 
@@ -22,28 +20,8 @@ COARSE = FINE[::2, ::2]
 ZYX = [{"name": name, "type": "space", "unit": "nanometer"} for name in "zyx"]
 
 
-def node_of(path, **access):
-    return open_node(open_source(str(path), Cache(1 << 24), AccessOptions(**access)))
-
-
-def scale(*values):
-    return {"type": "scale", "scale": list(values)}
-
-
-def translation(*values):
-    return {"type": "translation", "translation": list(values)}
-
-
-def write_image(path, multiscale, transformations=((), ()), levels=(FINE, COARSE)):
-    """Levels 0, 1, ..., each with its transformations, under any metadata."""
-    datasets = [
-        {"path": str(index), "coordinateTransformations": list(each)} if each else {"path": str(index)}
-        for index, each in enumerate(transformations)
-    ]
-    write_group(path, {"multiscales": [{"datasets": datasets, **multiscale}]}, version=2)
-    for index, level in enumerate(levels):
-        write_zarr(path / str(index), level, chunk=8, version=2)
-    return path
+def write_image(path, multiscale, transformations, levels=(FINE, COARSE)):
+    return zarrs.write_image(path, multiscale, transformations, levels)
 
 
 @both_versions
@@ -186,6 +164,21 @@ def test_a_missing_level_is_left_out_with_a_warning(tmp_path):
     pyramid = node_of(tmp_path)
     assert [(level.name, level.scale) for level in pyramid.levels] == [("1", (2, 2, 2))]
     assert 'level "0"' in pyramid.warnings[0]
+
+
+@pytest.mark.parametrize(("version", "name"), [(2, ".zarray"), (3, "zarr.json")])
+@pytest.mark.parametrize("is_served", [False, True])
+def test_a_level_that_has_lost_its_metadata_is_damage(tmp_path, request, version, name, is_served):
+    (write_ome_zarr(tmp_path / "image", [FINE, COARSE], version=version) / "0" / name).unlink()
+    with pytest.raises(SourceError, match=f"image/0: is a level of the image, but has no {name}"):
+        chunkfs.open(f"{request.getfixturevalue('faulty').url if is_served else tmp_path}/image")
+
+
+def test_the_levels_of_an_image_that_has_lost_them_all_fail(tmp_path):
+    shutil.rmtree(write_ome_zarr(tmp_path, [FINE]) / "0")
+    assert "none of its levels" in node_of(tmp_path).warnings[0]
+    with chunkfs.open(tmp_path) as tree, pytest.raises(SourceError, match="none of the levels"):
+        tree.read_bytes("s0/0/0/0")
 
 
 def test_a_damaged_level_is_an_error_that_names_it(tmp_path):

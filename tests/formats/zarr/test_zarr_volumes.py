@@ -18,10 +18,10 @@ from chunkfs.grid import Box
 from chunkfs.options import AccessOptions
 from chunkfs.storage import open_source
 from support.voxels import noise
-from support.zarrs import LITTLE, codec, edited, sharding, write_chain, write_zarr
+from support.zarrs import BIG, LITTLE, codec, edited, node_of, sharding, write_chain, write_zarr
 
 VOXELS = noise((8, 4, 4), "uint8") | 1
-LAYOUTS = [
+ARRANGEMENTS = [
     {"version": 2},
     {"version": 2, "chunk_key_encoding": {"name": "v2", "separator": "/"}},
     {"version": 3},
@@ -31,7 +31,7 @@ LAYOUTS = [
 
 
 def volume_of(path):
-    return open_node(open_source(str(path), Cache(1 << 24), AccessOptions())).level.volume
+    return node_of(path).level.volume
 
 
 def scanned(volume, cells=None):
@@ -65,10 +65,10 @@ def write_two_shards(path, **options):
 FIRST_SHARD = set(Box.of((2, 2, 2)).points())
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-def test_scan_gives_each_stored_cell_once(tmp_path, layout):
+@pytest.mark.parametrize("arrangement", ARRANGEMENTS, ids=str)
+def test_scan_gives_each_stored_cell_once(tmp_path, arrangement):
     voxels = (noise((11, 9, 7)) > 245).astype("uint8")
-    volume = volume_of(write_zarr(tmp_path, voxels, chunk=1, **layout))
+    volume = volume_of(write_zarr(tmp_path, voxels, chunk=1, **arrangement))
     stored = sorted(map(tuple, np.argwhere(voxels).tolist()))
     assert scanned(volume) == (stored, [])
     for box in (
@@ -96,6 +96,17 @@ def test_scan_ignores_strays_and_chunks_left_by_a_larger_shape(tmp_path):
     with edited(tmp_path / ".zarray") as metadata:
         metadata["shape"] = [4, 3, 4]
     assert scanned(volume_of(tmp_path)) == (list(Box.of((4, 3, 4)).points()), [])
+
+
+@pytest.mark.parametrize(("version", "lost", "whole"), [(2, "0.0.1", "0.0.2"), (3, "c/0/0/1", "c/0/0/2")])
+def test_scan_warns_once_of_a_copy_that_did_not_finish(tmp_path, caplog, version, lost, whole):
+    volume = volume_of(write_zarr(tmp_path, VOXELS, chunk=1, version=version))
+    lost, whole = tmp_path / lost, tmp_path / whole
+    leftover = lost.rename(lost.with_name(f".{lost.name}.Xa3bQz"))
+    whole.with_name(f".{whole.name}.Xa3bQz").touch()
+    scanned(volume)
+    scanned(volume)
+    assert caplog.messages == [f"{leftover} is left from a copy that did not finish, and {lost.name} is missing"]
 
 
 def test_scan_joins_both_separators(tmp_path):
@@ -233,6 +244,52 @@ def test_an_impossible_index_entry_is_damage_and_not_absence(tmp_path, entry):
     shard = write_two_shards(tmp_path, index_codecs=[LITTLE], index_location="start")
     shard.write_bytes(struct.pack("<QQ", *entry) + shard.read_bytes()[16:])
     assert list(failures(tmp_path)) == [(0, 0, 0)]
+
+
+@given(data=st.data())
+def test_any_part_of_an_uncompressed_chunk_is_read_alone(tmp_path_factory, data):
+    chunk = data.draw(st.sampled_from([(4,), (6, 2), (2, 4, 6), (2, 130, 140)]))
+    voxels = noise([step + 1 for step in chunk[::-1]], "int32")
+    path, kind = tmp_path_factory.mktemp("part"), data.draw(st.sampled_from(["2", "3", "shards"]))
+    if kind == "2":
+        order, dtype = data.draw(st.sampled_from("CF")), data.draw(st.sampled_from(["<i4", ">i4"]))
+        write_zarr(path, voxels.astype(dtype), chunk=chunk[::-1], version=2, order=order, compressors=None)
+    else:
+        order = data.draw(st.permutations(range(len(chunk))))
+        codecs = [codec("transpose", order=order), data.draw(st.sampled_from([LITTLE, BIG]))]
+        if kind == "shards":
+            codecs, chunk = [sharding(chunk, codecs)], [2 * step for step in chunk]
+        write_chain(path, voxels, chunk, codecs)
+    volume = volume_of(path)
+    assert volume.part_shape == (1,) * voxels.ndim
+    cell = data.draw(st.sampled_from(list(volume.grid.points())))
+    box = volume.box(cell)
+    start = tuple(data.draw(st.integers(0, size - 1)) for size in box.shape)
+    part = Box(start, tuple(data.draw(st.integers(at + 1, size)) for at, size in zip(start, box.shape, strict=True)))
+    expected = voxels[part.shift(box.start).slices((0,) * voxels.ndim)]
+    np.testing.assert_array_equal(volume.read_part(cell, volume.locate(cell), part), expected)
+
+
+@pytest.mark.parametrize("length", [0, 63, 65])
+def test_no_part_is_read_of_a_chunk_of_the_wrong_length(tmp_path, length):
+    os.truncate(write_zarr(tmp_path, VOXELS, chunk=4, compressors=None) / "c/0/0/0", length)
+    volume = volume_of(tmp_path)
+    with pytest.raises(SourceError, match=f"c/0/0/0: holds {length} bytes"):
+        volume.read_part((0, 0, 0), volume.locate((0, 0, 0)), Box.of((1, 1, 1)))
+
+
+@pytest.mark.parametrize("codecs", [[LITTLE, codec("crc32c")], [sharding((2, 2, 2), [LITTLE, "gzip"])]], ids=str)
+def test_other_chunks_decode_only_as_a_whole(tmp_path, codecs):
+    volume = volume_of(write_chain(tmp_path, VOXELS, (4, 4, 4), codecs))
+    assert volume.part_shape is None
+    assert volume.read_part((0, 0, 0), volume.locate((0, 0, 0)), Box.of((1, 1, 1))) is None
+
+
+def test_only_flat_keys_make_a_scan_list_everything(tmp_path):
+    volumes = [
+        volume_of(write_zarr(tmp_path / str(at), VOXELS, chunk=2, **each)) for at, each in enumerate(ARRANGEMENTS)
+    ]
+    assert [volume.scans_everything for volume in volumes] == [True, False, False, True, False]
 
 
 def test_damage_does_not_read_as_the_fill_value(tmp_path):

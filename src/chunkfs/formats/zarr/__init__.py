@@ -4,7 +4,8 @@ import re
 
 from chunkfs.errors import SourceError
 from chunkfs.formats.nodes import Array, Node, Opener
-from chunkfs.formats.zarr.documents import METADATA_FILES, open_level, read_document
+from chunkfs.formats.zarr import meaning
+from chunkfs.formats.zarr.documents import METADATA_FILES, Document, open_level, read_document
 from chunkfs.formats.zarr.groups import ZarrGroup
 from chunkfs.formats.zarr.images import open_image
 from chunkfs.storage import Place
@@ -20,10 +21,22 @@ def recognise(place: Place, opener: Opener) -> Node | None:
     if document is None:
         return None
     if document.is_array:
-        return Array(level=open_level(document))
+        return _open_array(document)
     if "multiscales" in document.ome:
         return open_image(document, opener)
     return ZarrGroup(document, opener)
+
+
+def _open_array(array: Document) -> Array:
+    level = open_level(array)
+    if level.volume.dtype.kind not in "bui":
+        return Array(level=level)
+    max_id = meaning.max_id(array.ome, array.ome.get("image-label"))
+    # OME-Zarr keeps them at labels/NAME/LEVEL, and CREMI's convention at labels/NAME.
+    is_labels = "image-label" in array.ome or "labels" in (array.place.parent.name, array.place.parent.parent.name)
+    if max_id is None:
+        return Array(level=level, is_labels=is_labels)
+    return Array(level=level, attributes={"maxId": max_id}, is_labels=True)
 
 
 def _refuse_part(file: Place) -> None:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from chunkfs.codecs import Bytes
 from chunkfs.errors import SourceError
 from chunkfs.formats.zarr.steps import Checksum, Step
+from chunkfs.formats.zarr.values import ValueCodec
 from chunkfs.grid import Vector, cell_box
 
 ABSENT = 2**64 - 1  # as both the offset and the length of an inner chunk
@@ -32,17 +33,20 @@ class Items:
         return math.prod(self.shape) * self.dtype.itemsize
 
     @cached_property
-    def _strides(self) -> Vector:
+    def strides(self) -> Vector:
         strides, stride = [0] * len(self.shape), self.dtype.itemsize
         for axis in reversed(self.order):
             strides[axis] = stride
             stride *= self.shape[axis]
         return tuple(strides)
 
+    def check_length(self, length: int) -> None:
+        if length != self.size:
+            raise SourceError(f"holds {length:,} bytes of values, but should hold {self.size:,}")
+
     def decode(self, data: Bytes) -> NDArray[Any]:
-        if len(data) != self.size:
-            raise SourceError(f"holds {len(data):,} bytes of values, but should hold {self.size:,}")
-        return np.ndarray(self.shape, self.dtype, data, 0, self._strides)
+        self.check_length(len(data))
+        return np.ndarray(self.shape, self.dtype, data, 0, self.strides)
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ class Shard:
 
     @cached_property
     def counts(self) -> Vector:
-        return self.index.layout.shape[1:]
+        return self.index.serializer.shape[1:]
 
     @property
     def size(self) -> int:
@@ -93,7 +97,7 @@ class Shard:
             result[...] = np.frombuffer(self.fill, self.dtype)
         for position in map(tuple, np.argwhere(index.stored()).tolist()):
             if found := index.find(position):
-                box = cell_box(position, self.inner.layout.shape, self.shape)
+                box = cell_box(position, self.inner.serializer.shape, self.shape)
                 result[tuple(map(slice, *box))] = self.inner.decode(view[found[0] : found[1]])
         return result
 
@@ -143,23 +147,32 @@ class ShardIndex:
 
 @dataclass(frozen=True)
 class Chain:
-    """A layout, and the steps that a writer applies to its bytes, in that order."""
+    """A writer changes the `values`, turns the array into bytes, and applies the `steps` to those, in that order."""
 
-    layout: Items | Shard
+    serializer: Items | Shard
     steps: tuple[Step, ...]
+    values: tuple[ValueCodec, ...] = ()
+
+    @cached_property
+    def raw(self) -> Items | None:
+        """How the voxels lie in the file, if they lie there as they are."""
+        return self.serializer if isinstance(self.serializer, Items) and not (self.steps or self.values) else None
 
     @cached_property
     def encoded_size(self) -> int:
         """The most bytes that it can be stored in; the exact number if nothing compresses."""
-        return self.steps[-1].encoded_size if self.steps else self.layout.size
+        return self.steps[-1].encoded_size if self.steps else self.serializer.size
 
     def decode(self, data: Bytes) -> NDArray[Any]:
         if not len(data):
             raise SourceError("is empty, but should hold a chunk (incomplete copy?)")
         for step in reversed(self.steps):
             data = step.decode(data)
-        return self.layout.decode(data)
+        array = self.serializer.decode(data)
+        for codec in reversed(self.values):
+            array = codec.decode(array)
+        return array
 
     def __str__(self) -> str:
-        inner = [f"shards of {self.layout.inner}"] if isinstance(self.layout, Shard) else []
-        return " + ".join(inner + [step.name for step in self.steps]) or "raw"
+        inner = [f"shards of {self.serializer.inner}"] if isinstance(self.serializer, Shard) else []
+        return " + ".join([codec.name for codec in self.values] + inner + [step.name for step in self.steps]) or "raw"

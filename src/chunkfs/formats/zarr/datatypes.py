@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from chunkfs.errors import SourceError
-from chunkfs.formats.metadata import integer, list_of, mapping, optional, required, text
+from chunkfs.formats.metadata import integer, list_of, required, text
+from chunkfs.formats.zarr.parameters import check_known, extension
 from chunkfs.limits import check_size
 
 # A fill value is held in memory for as long as its array is open.
@@ -16,13 +17,6 @@ _MAX_ITEM_BYTES = 16 << 20
 _TYPE_STRING = re.compile(r"[<>|=]?(b1|[iu][1248]|f[248]|c8|c16|[SUV][1-9][0-9]{0,8}|[mM]8(\[[0-9]{0,9}\w+\])?)")
 _NUMBER_NAME = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")
 _VARIABLE_LENGTH = ("|O", "O", "string", "bytes", "variable_length_bytes", "variable_length_utf8")
-
-
-def extension(value: Any) -> tuple[str, dict[str, Any]]:
-    """The name and configuration of a Zarr 3 codec, type or grid, which may be given as a bare name."""
-    if isinstance(value, str):
-        return value, {}
-    return required(mapping(value), "name", text), optional(value, "configuration", mapping) or {}
 
 
 def dtype_v2(value: Any) -> np.dtype[Any]:
@@ -36,6 +30,14 @@ def dtype_v2(value: Any) -> np.dtype[Any]:
 def dtype_v3(value: Any) -> np.dtype[Any]:
     """Little-endian: the byte order of the chunks is up to their codecs."""
     name, configuration = extension(value)
+    dtype = _named_type(name, configuration)
+    check_known(
+        name, configuration, ("length_bytes", "unit", "scale_factor", "fields") if dtype.kind in "SUVmM" else ()
+    )
+    return dtype
+
+
+def _named_type(name: str, configuration: dict[str, Any]) -> np.dtype[Any]:
     if _NUMBER_NAME.fullmatch(name):
         return np.dtype(name).newbyteorder("<")
     if re.fullmatch(r"r[1-9][0-9]{0,9}", name) and int(name[1:]) % 8 == 0:
@@ -58,16 +60,20 @@ def dtype_v3(value: Any) -> np.dtype[Any]:
 
 def parse_fill(value: Any, dtype: np.dtype[Any]) -> bytes | None:
     """One item of `dtype` in this machine's byte order, or None if all its bits are zero."""
-    if value is None:
-        return None
+    item = b"" if value is None else parse_scalar(value, dtype, "the fill value")
+    return item if any(item) else None
+
+
+def parse_scalar(value: Any, dtype: np.dtype[Any], what: str) -> bytes:
+    """One item of `dtype` in this machine's byte order, spelt as a fill value is."""
     try:
         with np.errstate(over="ignore"):
             item = np.frombuffer(_item(value, dtype), dtype).reshape(1)
     except (ValueError, TypeError, OverflowError, KeyError):
-        raise SourceError(f"the fill value {value!r:.60} does not fit the type {dtype}") from None
+        raise SourceError(f"{what} {value!r:.60} does not fit the type {dtype}") from None
     native = np.zeros(1, dtype.newbyteorder("="))
     native[...] = item
-    return native.tobytes() if any(native.tobytes()) else None
+    return native.tobytes()
 
 
 def _item(value: Any, dtype: np.dtype[Any]) -> bytes:
@@ -136,5 +142,5 @@ def _build(description: Any) -> np.dtype[Any]:
 
 
 def _unsupported(name: str) -> SourceError:
-    reason = ": its items vary in length, and N5 voxels do not" if name in _VARIABLE_LENGTH else ""
+    reason = ": its items vary in length, and voxels do not" if name in _VARIABLE_LENGTH else ""
     return SourceError(f'the data type "{name:.60}" is not supported{reason}')

@@ -2,16 +2,17 @@
 
 import itertools
 import posixpath
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from chunkfs.errors import SourceError, UnlistableError
 from chunkfs.formats.folder import Folder, natural_order
 from chunkfs.formats.metadata import read_json
-from chunkfs.formats.nodes import Node, Opener, is_valid_name
+from chunkfs.formats.nodes import Group, Node, Opener, is_valid_name
 from chunkfs.formats.zarr.documents import METADATA_FILES, Document, read_document
-from chunkfs.storage import Child
+from chunkfs.formats.zarr.meaning import member
+from chunkfs.storage import Child, Presence
 
 _SERIES_AT_ONCE = 8
 _MAX_SERIES = 10_000
@@ -30,6 +31,8 @@ class ZarrGroup(Folder):
             mtime=group.file.stat.mtime,
         )
         self.warnings = warnings
+        if member(group.ome, "scene", "coordinateTransformations"):
+            self.warnings += (f'{group.place}: the transformations in "scene" are not applied to its images',)
         self._group = group
 
     def children(self) -> Iterable[Child]:
@@ -43,13 +46,12 @@ class ZarrGroup(Folder):
 
     def child(self, name: str) -> Node | None:
         node = super().child(name)
-        if node is None and self._place.store.is_remote:
-            # A folder with no metadata, such as a row in some plates, is known only by the wells declared below it.
-            wells = _paths(_get(self._group.ome, "plate", "wells"))
-            if any(well.startswith(f"{name}/") for well in wells):
-                return ZarrGroup(
-                    replace(self._group, place=self._place / name, content={}, attributes={}), self._opener
-                )
+        if node is not None and not (isinstance(node, Group) and node.is_unconfirmed):
+            return node
+        # A folder with no metadata, such as a row in some plates, is confirmed by the wells declared below it.
+        place, wells = self._group.place / name, _paths(member(self._group.ome, "plate", "wells"))
+        if any(well.startswith(f"{name}/") for well in wells) and place.presence() is Presence.UNKNOWN:
+            return ZarrGroup(replace(self._group, place=place, content={}, attributes={}), self._opener)
         return node
 
 
@@ -95,7 +97,7 @@ def _members(group: Document) -> _Members:
 
 def _consolidated(group: Document) -> list[str] | None:
     if group.version == 3:
-        entries = _get(group.content, "consolidated_metadata", "metadata")
+        entries = member(group.content, "consolidated_metadata", "metadata")
         return list(entries) if isinstance(entries, dict) else None
     file = (group.place / ".zmetadata").file()
     entries = read_json(file).get("metadata") if file else None
@@ -105,11 +107,11 @@ def _consolidated(group: Document) -> list[str] | None:
 def _ome_members(group: Document) -> Iterator[str]:
     ome = group.ome
     yield from _paths(ome.get("labels"))
-    yield from _paths(_get(ome, "plate", "wells"))
-    yield from _paths(_get(ome, "well", "images"))
+    yield from _paths(member(ome, "plate", "wells"))
+    yield from _paths(member(ome, "well", "images"))
     if isinstance(multiscales := ome.get("multiscales"), list):
         for multiscale in multiscales:
-            yield from _paths(_get(multiscale, "datasets"))
+            yield from _paths(member(multiscale, "datasets"))
     if "bioformats2raw.layout" in ome and "plate" not in ome:
         listing = read_document(group.place / "OME", group.version)
         yield from _paths(listing and listing.ome.get("series")) or _numbered_series(group)
@@ -129,11 +131,5 @@ def _numbered_series(group: Document) -> Iterator[str]:
 
 def _paths(entries: Any) -> list[str]:
     """From a list of paths, or of objects that have one."""
-    paths = [_get(entry, "path") or entry for entry in entries] if isinstance(entries, list) else []
+    paths = [member(entry, "path") or entry for entry in entries] if isinstance(entries, list) else []
     return [path.strip("/") for path in paths if isinstance(path, str)]
-
-
-def _get(value: Any, *names: str) -> Any:
-    for name in names:
-        value = value.get(name) if isinstance(value, Mapping) else None
-    return value

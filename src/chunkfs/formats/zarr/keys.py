@@ -1,14 +1,19 @@
 """The names of an array's chunk or shard files, and finding the ones that exist."""
 
 import itertools
+import logging
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from chunkfs.errors import SourceError, UnlistableError
+from chunkfs.errors import SourceError, UnlistableError, printable
 from chunkfs.grid import Box, Cell, parse_index
 from chunkfs.storage import File, Place
 
+log = logging.getLogger(__name__)
+
+_LEFTOVER = re.compile(r"\.((?:c\.)?[0-9]+(?:\.[0-9]+)*)\.[A-Za-z0-9]{6}")  # rsync's name for a file in transit
 _FEW = 32  # asking for this many names is cheaper than a listing, which may hold millions
 _BATCH = 1024
 
@@ -25,6 +30,11 @@ class Keys:
     # Zarr 2 stores were nested before their metadata could say so, and some writers state the wrong separator.
     either_separator: bool = False
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether all files lie in one folder."""
+        return self.separator == "." or self.rank <= 1
+
     @cached_property
     def _templates(self) -> tuple[str, ...]:
         parts = [*self.prefix, *(f"{{{axis}}}" for axis in reversed(range(self.rank)))] or ["0"]
@@ -38,7 +48,7 @@ class Keys:
 
     def find(self, folder: Place, cell: Cell) -> File | None:
         for template in self._templates:
-            if file := (folder / template.format(*cell)).file():
+            if file := folder.stored_file(template.format(*cell)):
                 return file
         return None
 
@@ -67,7 +77,7 @@ class Keys:
 
     def _flat(self, folder: Place, cells: Box) -> Iterator[Cell]:
         skip = len(self.prefix)
-        for name, _ in folder.list():
+        for name in _names(folder):
             parts = name.split(".")
             if len(parts) == skip + self.rank and tuple(parts[:skip]) == self.prefix:
                 cell = tuple([index for part in reversed(parts[skip:]) if (index := parse_index(part)) is not None])
@@ -77,7 +87,7 @@ class Keys:
 
 def _may_exist(folder: Place, templates: tuple[str, ...], cell: Cell) -> bool:
     try:
-        return any((folder / template.format(*cell)).stat() for template in templates)
+        return any(folder.stored_file(template.format(*cell)) for template in templates)
     except SourceError:
         return True  # as in a listing; whoever reads it gets the error
 
@@ -89,7 +99,7 @@ def _nested(folder: Place, cells: Box, tail: Cell) -> Found:
     if axis and wanted.stop - wanted.start == 1:
         yield from _nested(folder / str(wanted.start), cells, (wanted.start, *tail))
         return
-    indexes = (parse_index(name) for name, _ in _lazily_list(folder))
+    indexes = (parse_index(name) for name in _names(folder))
     for found in _batches((index, *tail) for index in indexes if index is not None and index in wanted):
         if not axis or isinstance(found, SourceError):
             yield found
@@ -98,9 +108,18 @@ def _nested(folder: Place, cells: Box, tail: Cell) -> Found:
             yield from _nested(folder / str(longer[0]), cells, longer)
 
 
-def _lazily_list(folder: Place) -> Iterator[tuple[str, bool | None]]:
-    """So that any error comes while iterating."""
-    yield from folder.list()
+def _names(folder: Place) -> Iterator[str]:
+    """Any error comes while iterating."""
+    for name, _ in folder.list():
+        if match := _LEFTOVER.fullmatch(name):
+            folder.store.cache.get((folder, "leftover", name), _warn_of_leftover, folder / name, folder / match[1])
+        else:
+            yield name
+
+
+def _warn_of_leftover(leftover: Place, real: Place) -> None:
+    if real.stat() is None:
+        log.warning("%s is left from a copy that did not finish, and %s is missing", printable(leftover), real.name)
 
 
 def _batches(cells: Iterator[Cell]) -> Found:
@@ -110,4 +129,4 @@ def _batches(cells: Iterator[Cell]) -> Found:
     except UnlistableError:
         raise
     except SourceError as error:
-        yield error
+        yield error.detached()

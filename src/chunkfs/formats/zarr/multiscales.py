@@ -1,25 +1,22 @@
 """The "multiscales" attribute of OME-Zarr: an image's axes, and where each level lies. Results are in N5 order."""
 
-import math
+import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from operator import add, mul, truediv
 from typing import Any, NamedTuple
 
 from chunkfs.errors import SourceError
-from chunkfs.formats.metadata import list_of, mapping, number, optional, required, text
-from chunkfs.grid import Vector
+from chunkfs.formats.metadata import list_of, mapping, optional, required, text
+from chunkfs.formats.zarr.transformations import Placement, Transformation, compose
 
 SPACE = ("x", "y", "z")
 _MAX_LEVELS = 256
+_BEFORE_THE_STANDARD = ("transform", "transformations")
 _KIND_BY_NAME = {
     **dict.fromkeys(SPACE, "space"),
     **dict.fromkeys(("c", "channel"), "channel"),
     **dict.fromkeys(("t", "time"), "time"),
 }
-
-Floats = tuple[float, ...]
 
 
 class Axis(NamedTuple):
@@ -28,34 +25,44 @@ class Axis(NamedTuple):
     unit: str
 
 
-class Placement(NamedTuple):
-    """Maps an index to the centre of its voxel. Each part is None until a transformation states it."""
-
-    scale: Floats | None = None
-    translation: Floats | None = None
-
-
 @dataclass(frozen=True)
 class Multiscale:
     axes: tuple[Axis, ...] | None  # None before version 0.3
-    levels: tuple[tuple[str, Placement], ...]  # by path
+    levels: tuple[tuple[str, Placement], ...]  # by path, each once
+    warnings: tuple[str, ...]
 
 
 def parse_multiscale(multiscale: Mapping[str, Any]) -> Multiscale:
     datasets = required(multiscale, "datasets", list_of(mapping))
     if not 1 <= len(datasets) <= _MAX_LEVELS:
         raise SourceError(f'"datasets" should list 1 to {_MAX_LEVELS} levels, not {len(datasets):,}')
-    shared: Sequence[Mapping[str, Any]]
+    left_out: list[str] = []
     if "axes" not in multiscale and "coordinateSystems" in multiscale:
-        # From version 0.6 on, the shared transformations lead out of the image's own space into other ones.
-        axes, shared = optional(_own_system(multiscale, datasets[0]), "axes", list_of(_axis)), ()
+        axes, shared = _final_system(multiscale, datasets[0], left_out)
     else:
-        axes, shared = optional(multiscale, "axes", list_of(_axis)), _transformations(multiscale)
-    levels = []
+        axes = optional(multiscale, "axes", list_of(_axis))
+        shared = compose(_transformations(multiscale), len(axes) if axes else None, left_out)
+
+    own: dict[str, tuple[str, Placement]] = {}
     for dataset in datasets:
-        placement = _compose(Placement(), (*_transformations(dataset), *shared), None if axes is None else len(axes))
-        levels.append((required(dataset, "path", text), placement))
-    return Multiscale(None if axes is None else axes[::-1], tuple(levels))
+        path, transformations = required(dataset, "path", text), _transformations(dataset)
+        placement = compose(transformations, len(axes) if axes else None, left_out)
+        if axes and transformations and all(each["type"] == "identity" for each in transformations):
+            placement = Placement((1.0,) * len(axes))
+        if not transformations:
+            left_out += [f'the "{name}" of a level' for name in _BEFORE_THE_STANDARD if dataset.get(name)]
+        if (key := posixpath.normpath(path.strip("/"))) in own:
+            left_out.append(f'the second entry for the level "{path}"')
+        own.setdefault(key, (path, placement))
+
+    # A shared scale cannot stand in for one that other levels have and this one lacks.
+    are_scaled = any(placement.scale for _, placement in own.values())
+    levels = []
+    for path, placement in own.values():
+        placed = placement.then(shared)
+        levels.append((path, placed._replace(scale=None) if are_scaled and not placement.scale else placed))
+    warnings = tuple(f"{what} is not applied" for what in left_out)
+    return Multiscale(None if axes is None else axes[::-1], tuple(levels), warnings)
 
 
 def implied_axes(rank: int) -> tuple[Axis, ...]:
@@ -84,60 +91,62 @@ def axis_names(axes: Sequence[Axis]) -> tuple[str, ...]:
     return tuple(names)
 
 
-def scales_from_shapes(shapes: Sequence[Vector]) -> list[Floats]:
-    """Relative voxel sizes for levels that state none. Writers round odd sizes either way."""
-    scales = [(1.0,) * len(shapes[0])]
-    for finer, coarser in pairwise(shapes):
-        scales.append(tuple(map(mul, scales[-1], map(_factor, finer, coarser))))
-    finest = tuple(map(min, zip(*scales, strict=True)))  # which need not be listed first
-    return [tuple(map(truediv, scale, finest)) for scale in scales]
-
-
-def _factor(finer: int, coarser: int) -> float:
-    if finer == coarser or not finer or not coarser:
-        return 1
-    for factor in (2, round(finer / coarser)):
-        if factor > 1 and coarser in (finer // factor, -(-finer // factor)):
-            return factor
-    return finer / coarser
-
-
 def _axis(value: Any) -> Axis:
     axis = {"name": value} if isinstance(value, str) else mapping(value)  # version 0.3 has only names
     name = required(axis, "name", text)
     kind = optional(axis, "type", text) or _KIND_BY_NAME.get(name.lower(), "")
-    return Axis(name, kind.lower(), optional(axis, "unit", text) or "")
+    unit = optional(axis, "unit", text) or axis.get("units")  # as in drafts of version 0.4
+    return Axis(name, kind.lower(), unit if isinstance(unit, str) else "")
 
 
-def _own_system(multiscale: Mapping[str, Any], dataset: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The coordinate system that the levels map to."""
-    outputs = [transformation.get("output") for transformation in _transformations(dataset)]
-    names = [output.get("name") if isinstance(output, dict) else output for output in outputs]
-    for system in required(multiscale, "coordinateSystems", list_of(mapping)):
-        if system.get("name") in names:
-            return system
-    raise SourceError('none of the "coordinateSystems" is the output of the first level')
+def _final_system(
+    multiscale: Mapping[str, Any], dataset: Mapping[str, Any], left_out: list[str]
+) -> tuple[tuple[Axis, ...] | None, Placement]:
+    """From version 0.6 on, levels map to a named coordinate system, and shared transformations lead on to others.
+
+    We take the first way on that keeps the axes and that we can follow in full. Gives the axes there, and the way.
+    """
+    systems = {_name(system): system for system in required(multiscale, "coordinateSystems", list_of(mapping))}
+    outputs = [_name(transformation.get("output")) for transformation in _transformations(dataset)]
+    own = next((name for name in systems if name in outputs), None)
+    if own is None:
+        raise SourceError('none of the "coordinateSystems" is the output of the first level')
+    axes = optional(systems[own], "axes", list_of(_axis))
+    chosen = None
+    for transformation in _transformations(multiscale):
+        start, end = (transformation.get(side, own) for side in ("input", "output"))
+        problems: list[str] = []
+        if axes and not chosen and _name(start) == own and _name(end) in systems:
+            try:
+                placement = compose([transformation], len(axes), problems)
+                reached = required(systems[_name(end)], "axes", list_of(_axis, len(axes)))
+            except SourceError as error:  # the image is sound in its own system
+                problems.append(error.cause)
+            else:
+                if not problems and _are_same_axes(axes, reached):
+                    chosen = (
+                        tuple(old._replace(unit=new.unit) for old, new in zip(axes, reached, strict=True)),
+                        placement,
+                    )
+                    continue
+        because = f" (because of this: {problems[0]})" if problems else ""
+        kind = transformation.get("type")
+        left_out.append(f'the transformation "{kind!s:.60}" to "{_name(end) or end!s:.60}"{because}')
+    return chosen or (axes, Placement())
 
 
-def _transformations(owner: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
+def _name(system: Any) -> str | None:
+    """Of one of this image's coordinate systems. One with a path belongs to another image."""
+    name = system.get("name") if isinstance(system, dict) and not system.get("path") else system
+    return name if isinstance(name, str) else None
+
+
+def _are_same_axes(before: Sequence[Axis], after: Sequence[Axis]) -> bool:
+    """They may be renamed, but not exchanged."""
+    names = {axis.name for axis in before}
+    pairs = zip(before, after, strict=True)
+    return all(new.name == old.name or (new.name not in names and new.kind == old.kind) for old, new in pairs)
+
+
+def _transformations(owner: Mapping[str, Any]) -> tuple[Transformation, ...]:
     return optional(owner, "coordinateTransformations", list_of(mapping)) or ()
-
-
-def _compose(placement: Placement, transformations: Sequence[Mapping[str, Any]], rank: int | None) -> Placement:
-    for transformation in transformations:
-        kind = required(transformation, "type", text)
-        scale, translation = placement
-        if kind == "sequence":
-            placement = _compose(placement, required(transformation, "transformations", list_of(mapping)), rank)
-        elif kind == "scale":
-            by = required(transformation, kind, list_of(number, rank))[::-1]
-            scaled = tuple(map(mul, scale, by)) if scale else by
-            placement = Placement(scaled, translation and tuple(map(mul, translation, by)))
-        elif kind == "translation":
-            by = required(transformation, kind, list_of(number, rank))[::-1]
-            placement = Placement(scale, tuple(map(add, translation, by)) if translation else by)
-        elif kind != "identity":
-            raise SourceError(f'the coordinate transformation "{kind:.60}" is not supported')
-    if not all(math.isfinite(value) for part in placement for value in part or ()):
-        raise SourceError("the coordinate transformations overflow")
-    return placement

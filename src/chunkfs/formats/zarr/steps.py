@@ -1,18 +1,14 @@
-"""The codecs that turn bytes into other bytes: compressors, checksums, and the filters of numcodecs."""
+"""The codecs that turn bytes into other bytes: compressors and checksums."""
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
 
 from chunkfs.codecs import Bytes
 from chunkfs.codecs.compression import decompress
 from chunkfs.errors import SourceError
-from chunkfs.formats.metadata import integer, number, optional, required, text
-from chunkfs.formats.zarr.datatypes import dtype_v2
+from chunkfs.formats.metadata import integer, optional
+from chunkfs.formats.zarr.parameters import Parameters, check_among, check_known, choice
 
 _COMPRESSORS = {
     "blosc": "blosc",
@@ -22,12 +18,49 @@ _COMPRESSORS = {
     "lzma": "xz",
     "zlib": "zlib",
     "zstd": "zstd",
+    "imagecodecs_blosc": "blosc",
+    "imagecodecs_blosc2": "blosc2",
+    "imagecodecs_brotli": "brotli",
+    "imagecodecs_bz2": "bzip2",
+    "imagecodecs_deflate": "zlib",
+    "imagecodecs_gzip": "gzip",
+    "imagecodecs_lz4": "lz4-block",
+    "imagecodecs_lz4f": "lz4-frame",
+    "imagecodecs_lz4h5": "lz4-hdf5",
+    "imagecodecs_lzma": "xz",
+    "imagecodecs_zlib": "zlib",
+    "imagecodecs_zlibng": "zlib",
+    "imagecodecs_zopfli": "zlib",
+    "imagecodecs_zstd": "zstd",
 }
-_CHECKSUM_PLACES = {"adler32": "start", "crc32": "start", "crc32c": "end", "fletcher32": "end"}
+# The parameter that chooses another framing, and the compression if it is true and if it is false.
+_SWITCHES = {
+    "lz4": ("header", "lz4-sized", "lz4-block"),  # GDAL has it
+    "imagecodecs_lz4": ("header", "lz4-sized", "lz4-block"),
+    "imagecodecs_deflate": ("raw", "deflate-raw", "zlib"),
+}
+# A reader needs none of these: they set the writer's effort, or the stream records them itself.
+_FOR_ANY_WRITER = ("level", "clevel", "blocksize", "nthreads", "numthreads", "num_threads", "numThreads", "nbWorkers")
+_FOR_THE_WRITER = {
+    "blosc": ("cname", "compressor", "shuffle", "typesize"),
+    "blosc2": ("codec", "compressor", "filters", "filters_meta", "shuffle", "splitmode", "typesize"),
+    "brotli": ("lgwin", "mode"),
+    "bzip2": ("blockSize",),
+    "gzip": ("useZlib",),
+    "lz4-block": ("acceleration", "hc"),
+    "lz4-frame": ("blockchecksum", "blocksizeid", "contentchecksum", "contentsize"),
+    "lz4-sized": ("acceleration", "hc"),
+    "xz": ("check", "delta", "filters", "format", "preset"),
+    "zlib": ("blocksplitting", "blocksplittingmax", "useZlib"),
+    "zstd": ("checksum",),
+}
+_CHECKSUM_PLACES = {
+    "adler32": ("start", "end"),
+    "crc32": ("start", "end"),
+    "crc32c": ("end", "start"),
+    "fletcher32": ("end", "start"),
+}
 _LZMA_RAW = 3
-
-# In Zarr 3 these work on the array, so they come before it is turned into bytes.
-FILTERS = frozenset({"astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize"})
 
 
 @dataclass(frozen=True)
@@ -48,12 +81,14 @@ class Step(ABC):
 
 @dataclass(frozen=True)
 class Compressor(Step):
+    compression: str
+
     @property
     def encoded_size(self) -> int:
         return self.size + self.size // 4 + (64 << 10)  # noise grows a little, and headers may hold comments
 
     def decode(self, data: Bytes) -> Bytes:
-        return decompress(_COMPRESSORS[self.name], data, self.size)
+        return decompress(self.compression, data, self.size)
 
 
 @dataclass(frozen=True)
@@ -83,101 +118,26 @@ class Checksum(Step):
         return zlib.crc32(content) if self.name == "crc32" else zlib.adler32(content)
 
 
-@dataclass(frozen=True)
-class Shuffle(Step):
-    item_size: int
-
-    @property
-    def encoded_size(self) -> int:
-        return self.size
-
-    def decode(self, data: Bytes) -> Bytes:
-        return _items(data, np.dtype("u1"), self.item_size).reshape(self.item_size, -1).T.tobytes()
-
-
-@dataclass(frozen=True)
-class PackedBits(Step):
-    @property
-    def encoded_size(self) -> int:
-        return 1 + -(-self.size // 8)
-
-    def decode(self, data: Bytes) -> Bytes:
-        if len(data) != self.encoded_size or data[0] != -self.size % 8:
-            raise SourceError(f"does not hold the {self.size:,} packed bits expected")
-        return np.unpackbits(np.frombuffer(data, np.uint8, offset=1), count=self.size).data
-
-
-@dataclass(frozen=True)
-class Conversion(Step):
-    """Items of type `stored` that become items of type `dtype`, by the same arithmetic as in numcodecs."""
-
-    dtype: np.dtype[Any]
-    stored: np.dtype[Any]
-    scale: float = 1
-    offset: float = 0
-
-    def __post_init__(self) -> None:
-        kinds = self.stored.kind + self.dtype.kind
-        is_sum_of_times = set(kinds) & set("mM") and self.name != "astype" and (self.name, kinds) != ("delta", "mm")
-        if is_sum_of_times or (self.stored.kind == "c" and self.dtype.kind != "c"):
-            raise SourceError(f'the filter "{self.name}" cannot make {self.dtype} of {self.stored}')
-
-    @property
-    def encoded_size(self) -> int:
-        return self.size // self.dtype.itemsize * self.stored.itemsize
-
-    def decode(self, data: Bytes) -> Bytes:
-        if len(data) > self.encoded_size:
-            raise SourceError(f"holds {len(data):,} bytes, more than the {self.encoded_size:,} expected")
-        items = _items(data, self.stored, self.stored.itemsize)
-        with np.errstate(all="ignore"):
-            if self.name == "delta":
-                items = np.cumsum(items, out=np.empty(len(items), self.dtype))
-            elif self.name == "fixedscaleoffset":
-                items = items / self.scale + self.offset
-            return items.astype(self.dtype, copy=False).view(np.uint8).data
-
-
-def parse_step(name: str, configuration: Mapping[str, Any], size: int, dtype: np.dtype[Any]) -> Step:
-    """The codec `name`, applied to at most `size` bytes of an array of `dtype`."""
+def parse_step(name: str, parameters: Parameters, size: int) -> Step:
+    """The codec `name`, applied to at most `size` bytes."""
     codec = name.removeprefix("numcodecs.")
-    if codec == "lzma" and configuration.get("format") == _LZMA_RAW:
-        raise SourceError(f'the codec "{name}" is not supported in its raw format, which has no header')
-    if codec in _COMPRESSORS:
-        return Compressor(codec, size)
     if codec in _CHECKSUM_PLACES:
-        return Checksum(codec, size, (optional(configuration, "location", text) or _CHECKSUM_PLACES[codec]) == "start")
-    match codec:
-        case "shuffle":
-            item_size = optional(configuration, "elementsize", integer)
-            return Shuffle(codec, size, 4 if item_size is None else max(1, item_size))
-        case "bitround":  # only the writer rounds
-            return Shuffle(codec, size, 1)
-        case "packbits":
-            return PackedBits(codec, size)
-        case "astype":
-            stored = required(configuration, "encode_dtype", _number_type)
-            return Conversion(codec, size, optional(configuration, "decode_dtype", _number_type) or dtype, stored)
-        case "delta" | "quantize" | "fixedscaleoffset":
-            dtype = optional(configuration, "dtype", _number_type) or dtype
-            stored = optional(configuration, "astype", _number_type) or dtype
-            if codec != "fixedscaleoffset":
-                return Conversion(codec, size, dtype, stored)
-            scale, offset = required(configuration, "scale", number), required(configuration, "offset", number)
-            if not scale:
-                raise SourceError(f'the codec "{name}" needs a "scale" other than 0')
-            return Conversion(codec, size, dtype, stored, scale, offset)
-    raise SourceError(f'the codec "{name:.60}" is not supported')
-
-
-def _number_type(value: Any) -> np.dtype[Any]:
-    dtype = dtype_v2(value)
-    if dtype.kind not in "biufcmM":
-        raise SourceError(f"a filter on items of type {dtype} is not supported")
-    return dtype
-
-
-def _items(data: Bytes, dtype: np.dtype[Any], multiple: int) -> np.ndarray[Any, Any]:
-    if len(data) % multiple:
-        raise SourceError(f"holds {len(data):,} bytes, which is not a whole number of {multiple}-byte items")
-    return np.frombuffer(data, dtype)
+        check_known(name, parameters, ("location",))
+        return Checksum(codec, size, choice(parameters, "location", *_CHECKSUM_PLACES[codec]) == "start")
+    if codec not in _COMPRESSORS:
+        raise SourceError(f'the codec "{name:.60}" is not supported')
+    compression = _COMPRESSORS[codec]
+    known = [*_FOR_ANY_WRITER, *_FOR_THE_WRITER.get(compression, ())]
+    if codec in _SWITCHES:
+        switch, if_true, if_false = _SWITCHES[codec]
+        known.append(switch)
+        check_among(name, parameters, switch, True, False)
+        if parameters.get(switch) is not None:
+            compression = if_true if parameters[switch] else if_false
+    check_known(name, parameters, known)
+    if compression == "xz":
+        container = optional(parameters, "format", integer)
+        if container == _LZMA_RAW:
+            raise SourceError(f'the codec "{name}" is not supported in its raw format, which has no header')
+        check_among(name, {"format": container}, "format", 0, 1, 2)
+    return Compressor(codec, size, compression)

@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkfs.codecs import Bytes
-from chunkfs.errors import SourceError
+from chunkfs.errors import SourceError, StoreError, blame
+from chunkfs.formats.raw import read_raw
 from chunkfs.formats.volume import Location, Volume
 from chunkfs.formats.zarr.chains import Chain, Shard, ShardIndex
 from chunkfs.formats.zarr.keys import Keys
 from chunkfs.formats.zarr.metadata import ArrayMetadata
-from chunkfs.grid import Box, Cell
+from chunkfs.grid import Box, Cell, Vector
 from chunkfs.storage import File, Place
 
 _SHARDS_AT_ONCE = 16
@@ -24,25 +25,46 @@ _CELLS_AT_ONCE = 1 << 16
 
 def open_volume(folder: Place, array: ArrayMetadata) -> Volume:
     common: dict[str, Any] = {"shape": array.shape, "dtype": array.dtype, "fill": array.fill, "keys": array.keys}
-    layout = array.chain.layout
-    if isinstance(layout, Shard) and not array.chain.steps:
-        return ShardedVolume(folder=folder, chunk_shape=layout.inner.layout.shape, shard=layout, **common)
+    serializer = array.chain.serializer
+    if isinstance(serializer, Shard) and not array.chain.steps:
+        inner = serializer.inner
+        return ShardedVolume(folder=folder, chunk_shape=inner.serializer.shape, chain=inner, shard=serializer, **common)
     # A shard that is compressed as a whole can only be read as a whole, so it counts as one chunk.
-    return PlainVolume(folder=folder, chunk_shape=layout.shape, chain=array.chain, **common)
+    return PlainVolume(folder=folder, chunk_shape=serializer.shape, chain=array.chain, **common)
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlainVolume(Volume):
+class ZarrVolume(Volume):
     folder: Place
     keys: Keys
-    chain: Chain
+    chain: Chain  # decodes one chunk
 
-    def locate(self, cell: Cell) -> Location | None:
-        file = self.keys.find(self.folder, cell)
-        return None if file is None else Location(file)
+    @property
+    def scans_everything(self) -> bool:
+        return self.keys.is_flat
 
     def decode(self, cell: Cell, location: Location, data: Bytes) -> NDArray[Any]:
         return self.chain.decode(data)
+
+    @property
+    def part_shape(self) -> Vector | None:
+        return None if self.chain.raw is None else (1,) * len(self.shape)
+
+    def read_part(self, cell: Cell, location: Location, part: Box) -> NDArray[Any] | None:
+        file, start, stop, _ = location
+        items = self.chain.raw
+        if items is None:
+            return None
+        with blame(file):
+            items.check_length((file.size if stop is None else stop) - start)
+        return read_raw(file, start, items.dtype, items.strides, part)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlainVolume(ZarrVolume):
+    def locate(self, cell: Cell) -> Location | None:
+        file = self.keys.find(self.folder, cell)
+        return None if file is None else Location(file)
 
     def scan(self, cells: Box) -> Iterator[list[Cell] | SourceError]:
         return self.keys.scan(self.folder, cells.intersect(self.grid))
@@ -52,9 +74,7 @@ class PlainVolume(Volume):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ShardedVolume(Volume):
-    folder: Place
-    keys: Keys
+class ShardedVolume(ZarrVolume):
     shard: Shard
 
     def locate(self, cell: Cell) -> Location | None:
@@ -62,15 +82,9 @@ class ShardedVolume(Volume):
         file = self.keys.find(self.folder, tuple(map(floordiv, cell, counts)))
         if file is None:
             return None
-        try:
+        with blame(file):
             found = self._index(file).find(tuple(map(mod, cell, counts)))
-        except SourceError as error:
-            error.where = error.where or str(file)
-            raise
         return None if found is None else Location(file, *found)
-
-    def decode(self, cell: Cell, location: Location, data: Bytes) -> NDArray[Any]:
-        return self.shard.inner.decode(data)
 
     def scan(self, cells: Box) -> Iterator[list[Cell] | SourceError]:
         cells = cells.intersect(self.grid)
@@ -89,7 +103,7 @@ class ShardedVolume(Volume):
     def describe(self, cell: Cell | None = None) -> dict[str, str | int]:
         counts, end = self.shard.counts, "start" if self.shard.index_at_start else "end"
         description: dict[str, str | int] = {
-            "encoding": str(self.shard.inner),
+            "encoding": str(self.chain),
             "sharding": f"{'x'.join(map(str, counts))} chunks, index at the {end}",
         }
         if cell is not None:  # in Zarr's axis order, as in the file's name
@@ -103,25 +117,26 @@ class ShardedVolume(Volume):
 
     def _index(self, file: File) -> ShardIndex:
         index = file.cached(self._index_tag, self._load_index, file)
-        if isinstance(index, str):
-            raise SourceError(index, file)
+        if isinstance(index, SourceError):
+            raise index.detached()
         return index
 
-    def _load_index(self, file: File) -> ShardIndex | str:
-        """Damage comes back as its cause, to be cached: every cell of the shard will ask. A failed read is not kept."""
+    def _load_index(self, file: File) -> ShardIndex | SourceError:
+        """Damage is returned, to be cached: every cell of the shard will ask. A failed read is not kept."""
         try:
-            return self.shard.parse_index(file.read(*self.shard.index_range(file.size)), file.size)
+            with blame(file):
+                return self.shard.parse_index(file.read(*self.shard.index_range(file.size)), file.size)
+        except StoreError:
+            raise
         except SourceError as error:
-            if error.where is not None:
-                raise
-            return error.cause
+            return error.detached()
 
     def _index_or_error(self, shard: Cell) -> ShardIndex | SourceError | None:
         try:
             file = self.keys.find(self.folder, shard)
             return None if file is None else self._index(file)
         except SourceError as error:
-            return error
+            return error.detached()
 
     def _stored_cells(self, shard: Cell, index: ShardIndex, cells: Box) -> Iterator[list[Cell]]:
         corner = tuple(map(mul, shard, self.shard.counts))

@@ -1,0 +1,135 @@
+"""The voxel size and position of each level of an OME-Zarr image, from as much as its metadata states."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+from operator import mul, truediv
+
+from chunkfs.errors import SourceError
+from chunkfs.formats.nodes import Level
+from chunkfs.formats.zarr.multiscales import SPACE, Axis, axis_names
+from chunkfs.formats.zarr.transformations import Floats, Placement
+from chunkfs.grid import Vector
+
+# Lengths and times as OME-Zarr names them, and their common short forms.
+_KNOWN_UNIT = re.compile(
+    r"((yocto|zepto|atto|femto|pico|nano|micro|milli|centi|deci|hecto|kilo|mega|giga|tera|peta|exa|zetta|yotta)?"
+    r"(meter|metre|second)|angstrom|ångström|micron|inch|foot|yard|mile|parsec|minute|hour|day|pixel|voxel)s?"
+    r"|[yzafpnuµμmcdhk]?[ms]|[aåhd]|inches|in|feet|ft|yd|mi|pc|sec|min|px|vx|",
+    re.IGNORECASE,
+)
+
+
+def calibrate(
+    levels: Sequence[Level], placements: Sequence[Placement], axes: Sequence[Axis], warnings: list[str]
+) -> list[Level]:
+    """The levels with their axes and places in space, finest first. Adds to `warnings` what it does not follow."""
+    names = axis_names(axes)
+    space = [axis for axis, name in enumerate(names) if name in SPACE]
+    is_moved = any(placement.translation for placement in placements)
+    if is_moved and not any(
+        placement.scale for placement in placements
+    ):  # it counts in voxels, which are one unit long
+        largest = max(range(len(levels)), key=lambda index: math.prod(levels[index].volume.shape))
+        placements = [
+            each._replace(scale=(1.0,) * len(axes)) if at == largest else each for at, each in enumerate(placements)
+        ]
+    stated = _stated_sizes(levels, placements, space, warnings)
+    relative = _scales_from_shapes([level.volume.shape for level in levels])
+
+    units, columns = [], []
+    for axis, (name, (_, _, unit)) in enumerate(zip(names, axes, strict=True)):
+        sizes, factors = [scale[axis] for scale in stated], [scale[axis] for scale in relative]
+        if axis in space:
+            if not any(sizes) and (unit or any(placement.scale for placement in placements)):
+                warnings.append(f"no level has a scale along {name}, so the voxel size there is unknown")
+            if _misses_downsampling(sizes, factors):
+                warnings.append(
+                    f"the scale along {name} is the same on levels of different lengths, which set it instead"
+                )
+                sizes = [size if factor == 1 else 0 for size, factor in zip(sizes, factors, strict=True)]
+        if any(sizes) and name in (*SPACE, "t") and not _KNOWN_UNIT.fullmatch(unit.strip()):
+            warnings.append(f'the unit "{unit:.60}" along {name} is unknown, so it is not shown')
+        units.append(unit if any(sizes) else "")
+        columns.append(_completed(sizes, factors))
+    scales = list(zip(*columns, strict=True))
+    if not all(0 < size < math.inf for scale in scales for size in scale):
+        raise SourceError("the coordinate transformations overflow")
+
+    order = sorted(range(len(levels)), key=lambda index: math.prod(scales[index][axis] for axis in space))
+    translations = _unmirrored([placements[index] for index in order], names, warnings)
+    return [
+        replace(
+            levels[index],
+            axes=names,
+            scale=scales[index],
+            units=tuple(units) if any(units[axis] for axis in space) else None,
+            translation=translation if is_moved else None,
+        )
+        for index, translation in zip(order, translations, strict=True)
+    ]
+
+
+def _stated_sizes(
+    levels: Sequence[Level], placements: Sequence[Placement], space: Sequence[int], warnings: list[str]
+) -> list[Floats]:
+    """0 where a level states none, which is also how some writers say that they do not know."""
+    unknown = (0.0,) * len(levels[0].volume.shape)
+    stated = [tuple(map(abs, placement.scale or unknown)) for placement in placements]
+    voxels = [math.prod(level.volume.shape[axis] for axis in space) for level in levels]
+    for index, level in enumerate(levels):
+        if placements[index].scale is None:
+            cause = "has no scale" if any(map(any, stated)) and len(levels) > 1 else None
+        else:
+            larger = (other for other, count in zip(placements, voxels, strict=True) if count > voxels[index])
+            is_repeated = any(other.scale == placements[index].scale for other in larger)
+            cause = "repeats the scale of a larger one" if is_repeated else None
+        if cause:
+            warnings.append(f'the level "{level.name}" {cause}, so its scale comes from its shape')
+            stated[index] = unknown
+    return stated
+
+
+def _misses_downsampling(sizes: Sequence[float], factors: Sequence[float]) -> bool:
+    """Along one axis: the levels shrink by whole factors, and yet all state one size."""
+    return all(sizes) and len(set(sizes)) == 1 and max(factors) > 1 and all(factor % 1 == 0 for factor in factors)
+
+
+def _completed(sizes: Sequence[float], factors: Sequence[float]) -> list[float]:
+    """Along one axis: each size that is not stated follows from the finest one that is."""
+    known = min(((factor, size) for size, factor in zip(sizes, factors, strict=True) if size), default=(1, 1.0))
+    return [size or known[1] * factor / known[0] for size, factor in zip(sizes, factors, strict=True)]
+
+
+def _unmirrored(placements: Sequence[Placement], names: Sequence[str], warnings: list[str]) -> list[Floats]:
+    """The translations, finest first. Voxels are not flipped, so on a mirrored axis the levels' offsets are."""
+    translations = [list(placement.translation or (0.0,) * len(names)) for placement in placements]
+    for axis, name in enumerate(names):
+        directions = {scale[axis] < 0 for scale, _ in placements if scale and scale[axis]}
+        if len(directions) > 1:
+            raise SourceError(f"only some of its levels are mirrored along {name}")
+        if True in directions:
+            warnings.append(f"the scale along {name} is negative, but the image is not shown mirrored")
+            for translation in translations[1:]:
+                translation[axis] = 2 * translations[0][axis] - translation[axis]
+    return list(map(tuple, translations))
+
+
+def _scales_from_shapes(shapes: Sequence[Vector]) -> list[Floats]:
+    """Relative voxel sizes for levels that state none. Writers round odd sizes either way."""
+    scales = [(1.0,) * len(shapes[0])]
+    for finer, coarser in pairwise(shapes):
+        scales.append(tuple(map(mul, scales[-1], map(_factor, finer, coarser))))
+    finest = tuple(map(min, zip(*scales, strict=True)))  # which need not be listed first
+    return [tuple(map(truediv, scale, finest)) for scale in scales]
+
+
+def _factor(finer: int, coarser: int) -> float:
+    if finer == coarser or not finer or not coarser:
+        return 1
+    for factor in (2, round(finer / coarser)):
+        if factor > 1 and coarser in (finer // factor, -(-finer // factor)):
+            return factor
+    return finer / coarser

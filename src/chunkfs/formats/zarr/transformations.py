@@ -1,0 +1,90 @@
+"""The coordinate transformations of OME-Zarr, reduced to a scale and a translation. Results are in N5 order."""
+
+import math
+from collections.abc import Mapping, Sequence
+from operator import add, mul
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from chunkfs.errors import SourceError
+from chunkfs.formats.metadata import list_of, mapping, number, required, text
+
+Floats = tuple[float, ...]
+Transformation = Mapping[str, Any]
+
+_WITH_NUMBERS = ("scale", "translation", "affine", "rotation")
+_NEGLIGIBLE = 1e-9  # of a voxel's length; the cosine of a right angle is not quite 0
+
+
+class Placement(NamedTuple):
+    """Maps an index to the centre of its voxel. Each part is None until a transformation states it."""
+
+    scale: Floats | None = None
+    translation: Floats | None = None
+
+    def then(self, other: "Placement") -> "Placement":
+        scale, translation = self
+        if by := other.scale:
+            scale, translation = (
+                tuple(map(mul, scale, by)) if scale else by,
+                translation and tuple(map(mul, translation, by)),
+            )
+        if by := other.translation:
+            translation = tuple(map(add, translation, by)) if translation else by
+        if not all(map(math.isfinite, (*(scale or ()), *(translation or ())))):
+            raise SourceError("the coordinate transformations overflow")
+        return Placement(scale, translation)
+
+
+def compose(transformations: Sequence[Transformation], rank: int | None, left_out: list[str]) -> Placement:
+    """One after another. Adds to `left_out` a phrase for whatever a placement cannot express."""
+    placement = Placement()
+    for transformation in transformations:
+        placement = placement.then(_placement(transformation, rank, left_out))
+    return placement
+
+
+def _placement(transformation: Transformation, rank: int | None, left_out: list[str]) -> Placement:
+    kind = required(transformation, "type", text)
+    if kind in _WITH_NUMBERS and transformation.get(kind) is None and "path" in transformation:
+        left_out.append(f'the "{kind}" stored at the path {transformation["path"]!r:.60}')
+        return Placement()
+    match kind:
+        case "identity":
+            return Placement()
+        case "sequence":
+            return compose(required(transformation, "transformations", list_of(mapping)), rank, left_out)
+        case "scale":
+            return Placement(scale=required(transformation, kind, list_of(number, rank))[::-1])
+        case "translation":
+            return Placement(translation=required(transformation, kind, list_of(number, rank))[::-1])
+        case "affine" | "rotation":
+            return _along_axes(kind, required(transformation, kind, list_of(_row)), rank, left_out)
+    left_out.append(f'the coordinate transformation "{kind:.60}"')
+    return Placement()
+
+
+def _row(value: Any) -> Floats:
+    """Drafts list a matrix number by number."""
+    return list_of(number)(value) if isinstance(value, list) else (number(value),)
+
+
+def _along_axes(kind: str, rows: Sequence[Floats], rank: int | None, left_out: list[str]) -> Placement:
+    """The length that a matrix gives to a step along each axis, and its translation."""
+    rank = rank or len(rows)
+    width = rank + (kind == "affine")
+    numbers = [value for row in rows for value in row]
+    if kind == "affine" and numbers[rank * width :] == [0] * rank + [1]:  # the last row of a square one
+        del numbers[rank * width :]
+    if not rank or len(numbers) != rank * width or not all(len(row) in (1, width) for row in rows):
+        raise SourceError(f'"{kind}" should be a matrix of {rank} rows and {width} columns')
+    matrix = np.reshape(numbers, (rank, width))
+    scale = matrix.diagonal()
+    lengths = np.hypot.reduce(abs(matrix[:, :rank]), axis=0)
+    if (abs(matrix[:, :rank] - np.diag(scale)) > _NEGLIGIBLE * lengths).any():
+        left_out.append(f'the rotation or shear in the "{kind}"')
+        scale = lengths
+    if kind == "rotation":
+        return Placement(tuple(np.sign(scale).tolist()[::-1]))
+    return Placement(tuple(scale.tolist()[::-1]), tuple(matrix[::-1, rank].tolist()))
