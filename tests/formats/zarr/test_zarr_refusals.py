@@ -13,7 +13,7 @@ from chunkfs.errors import SourceError
 from chunkfs.formats.zarr.metadata import parse_v2, parse_v3
 from support.readers import read_tree
 from support.voxels import noise
-from support.zarrs import BIG, LITTLE, codec, edited, sharding, write_group, write_zarr
+from support.zarrs import BIG, LITTLE, codec, edited, node_of, sharding, write_group, write_ome_zarr, write_zarr
 
 VOXELS = noise((4, 4), "uint16")
 DELTA = codec("numcodecs.delta", dtype="<u2")
@@ -198,3 +198,37 @@ def test_junk_in_metadata_raises_nothing_but_source_errors(parse, data):
 def test_a_filter_whose_arithmetic_cannot_be_done_is_refused_on_opening(tmp_path, step, words):
     write_changed(tmp_path, 2, {"filters": [step]})
     assert words in refusal(tmp_path)
+
+
+AXES = [{"name": name, "type": "space", "unit": "meter"} for name in "yx"]
+IMAGE = {
+    "multiscales": [
+        {
+            "coordinateSystems": [{"name": "own", "axes": AXES}, {"name": "stage", "axes": AXES}],
+            "datasets": [
+                {"path": "0", "coordinateTransformations": [{"type": "scale", "scale": [1, -2], "output": "own"}]},
+                {"path": "1", "coordinateTransformations": [{"type": "affine", "affine": [[2, 0, 1], [0, -4, 1]]}]},
+            ],
+            "coordinateTransformations": [{"type": "rotation", "rotation": [[1, 0], [0, 1]], "output": "stage"}],
+        }
+    ],
+    "omero": {"channels": [{"label": "a", "color": "FF0000", "window": {"start": 0, "end": 1}}]},
+    "image-label": {"maxId": 3},
+}
+
+
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    return write_ome_zarr(tmp_path_factory.mktemp("image"), [VOXELS, VOXELS[:2, :2]], axes="xy", version=2)
+
+
+@settings(max_examples=300)
+@given(data=st.data())
+def test_junk_in_the_attributes_of_an_image_leaves_a_pyramid_or_a_warning(image, data):
+    attributes = json.loads(json.dumps(IMAGE))
+    found = list(slots(attributes))
+    container, key = found[data.draw(st.integers(0, len(found) - 1))]
+    container[key] = data.draw(JUNK)
+    (image / ".zattrs").write_text(json.dumps(attributes))
+    node = node_of(image)
+    assert node.warnings or all(min(level.scale) > 0 for level in node.levels)
