@@ -1,17 +1,17 @@
 """The list of formats. Each is a package with `recognise(place, opener)`: a node, or None if it is not theirs."""
 
-from contextlib import suppress
+from collections.abc import Iterable
 from functools import partial
 from importlib import import_module
 
 from chunkfs.errors import SourceError, as_source_error
 from chunkfs.formats.folder import Folder
-from chunkfs.formats.nodes import Blob, Node
+from chunkfs.formats.nodes import Blob, Node, Opener
 from chunkfs.storage import Place
 
 # The first to recognise a place wins. A webKnossos dataset may also carry Zarr or N5 metadata, so it comes first.
 # Each is imported when its turn comes, which keeps mounting quick. Beside it are the files that it looks for in a
-# folder, which a server is asked for all at once. They save time, and decide nothing.
+# folder, which a server is asked for all at once.
 FORMATS = {
     "wkw": ("datasource-properties.json", "header.wkw", "1/header.wkw"),
     "precomputed": ("info",),
@@ -29,12 +29,11 @@ def open_node(place: Place, all_formats: bool = False) -> Node:
     """The container at `place`, or else the plain file or folder. Raises SourceError if it cannot be opened."""
     opener = partial(open_node, all_formats=all_formats)
     try:
-        if place.store.is_remote and not place.is_file():
-            list(place.store.map(_look_ahead, [place / name for names in FORMATS.values() for name in names]))
-        for name in (*FORMATS, *(FILE_FORMATS if all_formats and place.is_file() else ())):
-            node: Node | None = import_module(f"{__name__}.{name}").recognise(place, opener)
-            if node is not None:
-                return node
+        if not place.is_file():
+            place.look_ahead(name for names in FORMATS.values() for name in names)
+        node = _recognise((*FORMATS, *(FILE_FORMATS if all_formats and place.is_file() else ())), place, opener)
+        if node is not None:
+            return node
         if place.is_file() and (file := place.file()):
             return Blob.of_file(file)
         return Folder(place, opener)
@@ -42,6 +41,25 @@ def open_node(place: Place, all_formats: bool = False) -> Node:
         raise as_source_error(error, place)  # noqa: B904
 
 
-def _look_ahead(place: Place) -> None:
-    with suppress(SourceError):  # a format that needs the answer will ask again
-        place.stat()
+def _recognise(formats: Iterable[str], place: Place, opener: Opener) -> Node | None:
+    for name in formats:
+        # Other programs leave an attributes.json anywhere, so N5 may ask what else the folder could be.
+        extra = [partial(_recognise_after, name, place, opener)] if name == "n5" else []
+        node: Node | None = import_module(f"{__name__}.{name}").recognise(place, opener, *extra)
+        if node is not None:
+            return node
+    return None
+
+
+def _recognise_after(format: str, place: Place, opener: Opener) -> Node | None:
+    """Tries only the formats whose files are plainly there, so that a refusal to look for the others does no harm."""
+    later = list(FORMATS)[list(FORMATS).index(format) + 1 :]
+    present = (name for name in later if any(place.store.map(_is_there, [place / file for file in FORMATS[name]])))
+    return _recognise(present, place, opener)
+
+
+def _is_there(place: Place) -> bool:
+    try:
+        return place.is_file()
+    except SourceError:
+        return False

@@ -2,12 +2,19 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from chunkfs.errors import SourceError, UnlistableError
-from chunkfs.formats.nodes import Blob, Group, Node, Opener, Unopened
-from chunkfs.storage import Child, Place
+from chunkfs.formats.nodes import Group, Node, Opener, Unopened
+from chunkfs.formats.orphans import CHUNK_STEP, lost_group_metadata, lost_metadata
+from chunkfs.storage import Child, Place, Presence
+
+# Readers ask for these to learn what a folder is. Where the store cannot tell, they are taken to be no folders.
+METADATA_NAMES = frozenset(
+    {"attributes.json", "attributes_cache.json", "datasource-properties.json", "info", "provenance"}
+    | {"zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"}
+)
 
 
 class Folder(Group):
@@ -29,6 +36,16 @@ class Folder(Group):
         self._place = place
         self._opener = opener
         self._hidden = hidden
+        self._is_in_container = format is not None
+
+    @cached_property
+    def damage(self) -> SourceError | None:  # type: ignore[override]
+        """Found on demand, since it takes a look at the content."""
+        return self._lost_array or (lost_group_metadata(self._place) if self.format is None else None)
+
+    @cached_property
+    def _lost_array(self) -> SourceError | None:
+        return lost_metadata(self._place) if self.format is None else None
 
     def children(self) -> Iterable[Child]:
         # A file may turn out to be a container, which shows as a folder; only opening it would tell.
@@ -39,12 +56,16 @@ class Folder(Group):
         if name in self._hidden:
             return None
         place = self._place / name
-        stat = place.stat()
-        if stat is None:
-            return self._remote_folder(place) if place.store.is_remote else None
-        if stat.is_folder:
-            return Unopened(partial(self._open_folder, place), stat.mtime)
-        return self._opener(place)
+        match place.presence():
+            case Presence.FILE:
+                return self._opener(place)
+            case Presence.FOLDER:
+                stat = place.stat()
+                return Unopened(partial(self._open_folder, place), (stat and stat.mtime) or self.mtime)
+            case Presence.UNKNOWN:
+                return self._open_unconfirmed(place)
+            case Presence.ABSENT:
+                return None
 
     def _open_folder(self, place: Place) -> Node:
         stat, ancestor = place.stat(), place
@@ -56,42 +77,30 @@ class Folder(Group):
                 break
             if above is not None and above.version == stat.version:
                 raise SourceError(f"is a link back to {ancestor}, which would make the tree endless", place)
-        return self._opener(place)
+        return self._adopt(self._opener(place))
 
-    def _remote_folder(self, place: Place) -> Node | None:
-        """A remote folder exists only in that something is found below it."""
-        found = has_children(place)
-        if found is None:
-            node = self._opener(place)
-            return None if isinstance(node, Group) and node.format is None else node
-        return Unopened(partial(self._opener, place), self.mtime) if found else None
-
-
-class PlainFolder(Group):
-    """A folder shown byte for byte, in which nothing is taken for a container."""
-
-    holds_only_files = True
-
-    def __init__(self, place: Place, format: str, mtime: float, attributes: Mapping[str, Any] | None = None) -> None:
-        self.format = format
-        self.mtime = mtime
-        self.attributes = attributes
-        self._place = place
-
-    def children(self) -> Iterable[Child]:
-        return sorted(self._place.list(), key=lambda child: natural_order(child.name))
-
-    def child(self, name: str) -> Node | None:
-        place = self._place / name
-        try:
-            stat = place.stat()
-            if stat is not None and not stat.is_folder and (file := place.file()):
-                return Blob.of_file(file)
-            if stat is None and not (place.store.is_remote and has_children(place)):
+    def _open_unconfirmed(self, place: Place) -> Node | None:
+        """With no listing, a container shows by its metadata. Any other name may be a folder on the way to one."""
+        if place.name in METADATA_NAMES and "." in place.name:
+            return None
+        node = self._opener(place)
+        if isinstance(node, Group) and node.format is None:
+            if place.name in METADATA_NAMES:
                 return None
-        except SourceError as error:
-            return Blob.of_error(error, self.mtime)
-        return PlainFolder(place, str(self.format), self.mtime)
+            node.is_unconfirmed = True
+        return self._adopt(node)
+
+    def _adopt(self, node: Node) -> Node:
+        """Within a container, chunks without metadata must not pass for a group that holds no array."""
+        if not isinstance(node, Folder):
+            return node
+        if self._is_in_container:
+            node._is_in_container = True
+            if node._lost_array:
+                raise node._lost_array.detached()
+        elif CHUNK_STEP.fullmatch(node._place.name) and self._lost_array:
+            node.damage = None  # it is a part of ours
+        return node
 
 
 def folders_above(place: Place, most: int) -> list[Place]:

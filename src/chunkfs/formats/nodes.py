@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from chunkfs.errors import ChunkfsError
+from chunkfs.errors import ChunkfsError, SourceError
 from chunkfs.formats.volume import Volume
 from chunkfs.grid import Box, Vector
 from chunkfs.storage import Child, File, Place
@@ -122,6 +122,7 @@ class Group(ABC):
     warnings: tuple[str, ...] = ()
     holds_only_files: bool = False  # so whoever looks for arrays need not list it
     is_unconfirmed: bool = False  # the store cannot tell whether it exists, so only what is found below it counts
+    damage: SourceError | None = None  # for the tools to report, of a folder that passes through all the same
 
     @abstractmethod
     def children(self) -> Iterable[Child]:

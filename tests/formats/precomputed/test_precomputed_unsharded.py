@@ -87,15 +87,48 @@ def test_a_gz_file_that_the_server_declares_as_gzip(source):
         assert_reads(server.url)
 
 
-def test_once_the_layout_is_known_a_chunk_costs_one_look(source, volume_at):
-    rearrange(source, [("/", ".gz")])
+@pytest.mark.parametrize(
+    ("layout", "looks"),
+    [
+        (("_", ""), ["4-8_6-10_13-15"]),
+        (("_", ".gz"), ["4-8_6-10_13-15", "4-8_6-10_13-15.gz"]),
+        (("_", ".br"), ["4-8_6-10_13-15", "4-8_6-10_13-15.br"]),
+        (("/", ".gz"), ["4-8_6-10_13-15", "4-8/6-10/13-15", "4-8/6-10/13-15.gz"]),
+    ],
+)
+def test_a_chunk_costs_a_look_for_its_name_and_for_the_plain_ones_that_would_win(source, volume_at, layout, looks):
+    rearrange(source, [layout])
     with faulty_server(source) as server:
         volume = volume_at(server.url)
         volume.locate((0, 0, 0, 0))
-        last = "/s/4-8/6-10/13-15.gz"
         assert volume.locate((2, 1, 1, 0))
-        assert [each.path for each in server.log if "4-8" in each.path] == [last]
-        assert volume.describe((2, 1, 1, 0)) == {"encoding": "raw + gzip"}
+        assert sorted(each.path[3:] for each in server.log if "4-8" in each.path) == sorted(looks)
+        encoding = {"": "raw", ".gz": "raw + gzip", ".br": "raw + brotli"}[layout[1]]
+        assert volume.describe((2, 1, 1, 0)) == {"encoding": encoding}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("separator", "_/")
+def test_a_plain_file_wins_over_a_compressed_one_whatever_was_read_before(source, separator, order):
+    plain = (source / "s/4-8_6-10_13-15").read_bytes()
+    rearrange(source, [(separator, ".gz")])
+    both = source / "s" / "4-8_6-10_13-15".replace("_", separator)
+    both.write_bytes(plain)
+    both.with_name(f"{both.name}.gz").write_bytes(gzip.compress(bytes(len(plain))))
+    with faulty_server(source) as server:
+        for address in (source, server.url):
+            with chunkfs.open(address) as tree:
+                for box in [np.s_[:8], np.s_[8:16], np.s_[16:, 8:, 8:]][::order]:
+                    np.testing.assert_array_equal(tree.array("s0")[box], ARRAY[box])
+
+
+def test_reading_changes_neither_a_volume_nor_its_description(source, volume_at):
+    rearrange(source, [("_", ".gz")])
+    with faulty_server(source) as server:
+        volume = volume_at(server.url)
+        before = repr(volume), volume.describe()
+        assert volume.locate((2, 1, 1, 0))
+        assert (repr(volume), volume.describe()) == before
 
 
 def test_a_failed_look_is_not_absence(source):

@@ -19,7 +19,7 @@ def read(source, path="s0"):
         return read_tree(tree, path), attributes_of(tree, path)
 
 
-def test_a_mag_covers_the_hull_of_its_files_and_has_no_voxel_size(tmp_path):
+def test_a_mag_covers_the_bounding_box_of_its_files_and_has_no_voxel_size(tmp_path):
     voxels, attributes = read(write_wkw(tmp_path, ARRAY[:20], offset=(2656, 4160, 1792)))
     assert_array_equal(voxels[:20], ARRAY[:20])
     assert attributes["dimensions"] == [32, 32, 16]
@@ -102,7 +102,7 @@ def test_an_unreadable_folder_named_like_a_mag_does_not_hide_its_neighbours(tmp_
 
 
 @pytest.mark.parametrize("path", ["color", "color/1"])
-def test_a_server_without_listings_cannot_give_a_hull(tmp_path, path):
+def test_a_server_without_listings_cannot_give_a_bounding_box(tmp_path, path):
     write_layer(tmp_path, "color", ARRAY)
     with faulty_server(tmp_path) as server, pytest.raises(SourceError, match="mount the folder that holds datasource"):
         chunkfs.open(f"{server.url}/{path}")

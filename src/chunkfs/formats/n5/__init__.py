@@ -1,39 +1,89 @@
 """N5: folders are groups, and one whose attributes.json describes an array is a dataset."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from chunkfs.errors import AccessDeniedError, UnlistableError, blame
+from chunkfs.errors import AccessDeniedError, SourceError, StoreError, UnlistableError, blame
 from chunkfs.formats.metadata import read_attributes
 from chunkfs.formats.n5.calibration import FACTOR_TABLES
-from chunkfs.formats.n5.dataset import ATTRIBUTES, open_dataset
+from chunkfs.formats.n5.dataset import ATTRIBUTES, neighbour_attributes, open_dataset
 from chunkfs.formats.n5.group import N5Group
 from chunkfs.formats.n5.payload import COMPRESSION_MEMBERS
-from chunkfs.formats.nodes import Node, Opener
+from chunkfs.formats.nodes import Array, Group, Node, Opener, Pyramid
+from chunkfs.formats.sample import first_children
 from chunkfs.storage import Place
 
 _SEARCH_BREADTH = 16  # children to consider when looking for a subgroup
+_SEARCH_SIZE = 32  # folders to look into for a dataset
 _FIRST_CHILDREN = ("s0", "timepoint0", "timepoint0/s0")
 
 
-def recognise(place: Place, opener: Opener) -> Node | None:
+def recognise(place: Place, opener: Opener, open_rival: Callable[[], Node | None]) -> Node | None:
+    """`open_rival` gives what the folder is to the other formats, if anything."""
     if place.is_file():
         return opener(place.parent) if place.name == ATTRIBUTES else None
     file = (place / ATTRIBUTES).file()
     if file is None:
         return None
-    attributes, mtime = read_attributes(file), file.stat.mtime
-    if not _is_dataset(place, attributes):
+    try:
+        attributes, mtime = read_attributes(file), file.stat.mtime
+    except SourceError as error:
+        if not isinstance(error, StoreError) and (rival := _rival(place, {}, open_rival)):
+            return rival
+        raise
+    is_dataset = _is_dataset(place, attributes)
+    if not (is_dataset and all(_dataset_members(attributes))) and (rival := _rival(place, attributes, open_rival)):
+        return rival
+    if not is_dataset:
         return N5Group(place, opener, attributes, mtime)
     with blame(file):
         return open_dataset(place, attributes, mtime)
 
 
+def _rival(place: Place, attributes: Mapping[str, Any], open_rival: Callable[[], Node | None]) -> Node | None:
+    """The container in which this attributes.json is a stray. A group that is both stays N5."""
+    try:
+        rival = open_rival()
+    except SourceError:
+        if _holds_dataset(place, attributes, None):
+            return None
+        raise
+    if rival is None or isinstance(rival, Array) or not _holds_dataset(place, attributes, rival):
+        return rival
+    return None
+
+
+def _holds_dataset(place: Place, attributes: Mapping[str, Any], rival: Node | None) -> bool:
+    """The version alone proves little: Java writes it into any folder that it is asked to open."""
+    try:
+        first_children(place)
+    except (UnlistableError, AccessDeniedError):
+        if "n5" in attributes and not isinstance(rival, Pyramid) and not _lists_itself(rival):
+            return True
+    folders = [place / name for name in _folders(place)]
+    for folder in itertools.islice(folders, _SEARCH_SIZE):  # breadth first: the list grows as we go
+        if sum(_dataset_members(neighbour_attributes(folder))) >= 3:
+            return True
+        folders += [folder / name for name in _folders(folder) if not name.isdigit()]
+    return False
+
+
+def _lists_itself(node: Node | None) -> bool:
+    try:
+        return isinstance(node, Group) and any(node.children())
+    except SourceError:
+        return False
+
+
+def _dataset_members(attributes: Mapping[str, Any]) -> list[bool]:
+    members = [name in attributes for name in ("dimensions", "blockSize", "dataType")]
+    return [*members, any(name in attributes for name in COMPRESSION_MEMBERS)]
+
+
 def _is_dataset(place: Place, attributes: Mapping[str, Any]) -> bool:
     """Groups carry some of a dataset's members too. Several, with no group below, mean a damaged dataset."""
-    members = [name in attributes for name in ("dimensions", "blockSize", "dataType")]
-    members.append(any(name in attributes for name in COMPRESSION_MEMBERS))
+    members = _dataset_members(attributes)
     if all(members):
         return not _only_describes_levels(place, attributes)
     return sum(members) >= 2 and not any(
@@ -54,7 +104,7 @@ def _only_describes_levels(place: Place, attributes: Mapping[str, Any]) -> bool:
 def _folders(place: Place) -> list[str]:
     """The first few. Without a listing, only the conventional names can be tried."""
     try:
-        children = list(itertools.islice(place.list(), _SEARCH_BREADTH))
+        children = first_children(place)[:_SEARCH_BREADTH]
     except (UnlistableError, AccessDeniedError):
         return [name for name in _FIRST_CHILDREN if _has_attributes(place / name)]
     return [name for name, is_folder in children if is_folder is not False and not (place / name).is_file()]

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from operator import truediv
 from typing import Any, TypeVar
 
 from chunkfs.errors import SourceError
@@ -20,7 +21,7 @@ _IMAGEJ_COUNTS = {"c": "numChannels", "z": "numSlices", "t": "numFrames"}  # in 
 
 
 @dataclass(frozen=True)
-class Calibration:
+class Placement:
     """The fields of a Level that go by the same names."""
 
     axes: tuple[str, ...] | None = None
@@ -52,7 +53,7 @@ def calibrate(
     group: Attributes,
     finest: Attributes,
     above: Sequence[Attributes] = (),
-) -> Calibration:
+) -> Placement:
     """`group` and `finest` are the attributes of the pyramid and its s0. They are empty if there is no such thing.
 
     `above` are those of the other groups that hold the dataset, nearest first.
@@ -61,23 +62,33 @@ def calibrate(
         own, finest = {**_listed(group, level), **own}, {**_listed(group, 0), **finest} if level else finest
     ancestor = next((each for each in above if (found := _voxel(each, rank, None)) and found.units), {})
     axes = next(filter(None, (_axes(each, rank) for each in (own, finest, group, ancestor))), None)
-    voxel, base, of_group, of_ancestor = (_voxel(each, rank, axes) for each in (own, finest, group, ancestor))
-    base = _completed(base, _completed(of_group, of_ancestor))
+    voxel, of_finest, of_group, of_ancestor = (_voxel(each, rank, axes) for each in (own, finest, group, ancestor))
+    base = _completed(of_finest, _completed(of_group, of_ancestor))
     factors = _stated_factors(own, (group, *above), level, rank)
+
+    def placed(voxel: _Voxel, size: Numbers, base_size: Numbers) -> Placement:
+        """A level that gives its size but no position starts at the corner of its pyramid."""
+        known = (each for each in (of_finest, of_group) if each and each.centre and each.units in (None, voxel.units))
+        ratios = tuple(map(truediv, size, base_size))
+        shared = next((_inherited(_Voxel(base_size, centre=each.centre), ratios).centre for each in known), None)
+        return Placement(axes, size, voxel.units, base_size, voxel.centre or shared)
 
     if voxel and base and level and voxel.units == base.units and voxel.size != base.size:
         # Some writers give each level its own size, where viewers expect the finest level's.
         if factors is None:
-            return Calibration(axes, voxel.size, voxel.units, base.size, voxel.centre)
+            return placed(voxel, voxel.size, base.size)
         if all(map(math.isclose, voxel.size, _times(base.size, factors))):
             voxel = replace(voxel, is_own=True)
     if voxel and voxel.is_own:
-        base_size = tuple([size / factor for size, factor in zip(voxel.size, factors or (1,) * rank, strict=True)])
-        return Calibration(axes, voxel.size, voxel.units, base_size, voxel.centre)
+        return placed(voxel, voxel.size, tuple(map(truediv, voxel.size, factors or (1,) * rank)))
 
     factors = factors or _guessed_factors(own, finest, level or 0, rank)
     voxel = _completed(voxel, base and _inherited(base, factors)) or _Voxel((1.0,) * rank)
-    return Calibration(axes, _times(voxel.size, factors), voxel.units, voxel.size, voxel.centre)
+    return placed(voxel, _times(voxel.size, factors), voxel.size)
+
+
+def is_mirrored(attributes: Attributes) -> bool:
+    return any(size < 0 for size in _get(_transform(attributes), "scale", list_of(number)) or ())
 
 
 def _listed(group: Attributes, level: int) -> Attributes:
@@ -94,16 +105,22 @@ def _voxel(attributes: Attributes, rank: int, axes: tuple[str, ...] | None) -> _
     if voxel := _imagej_voxel(attributes, rank, axes):
         return voxel
     transform = _transform(attributes)
-    if size := _get(transform, "scale", list_of(_size, rank)):
-        centre = _get(transform, "translate", list_of(number, rank))
+    centre = _get(transform, "translate", list_of(number, rank))
+    if size := _get(transform, "scale", list_of(lambda value: _size(abs(number(value))), rank)):
+        centre = centre or _vector(attributes, "offset", number, rank, 0.0)
         return _Voxel(size, _units(transform, rank, axes), centre, is_own=True)
+    resolution = _vector(attributes, "resolution", _size, rank, 1.0)
+    offset = _vector(attributes, "offset", number, rank, 0.0)
     pixel = _get(attributes, "pixelResolution", mapping) or {"dimensions": attributes.get("pixelResolution")}
     if size := _vector(pixel, "dimensions", _size, rank, 1.0):
-        return _Voxel(size, _units(pixel if "unit" in pixel else attributes, rank, axes))
-    size = _vector(attributes, "resolution", _size, rank, 1.0)
-    centre = _vector(attributes, "offset", number, rank, 0.0)
-    if size:
-        return _Voxel(size, _units(attributes, rank, axes), centre)
+        # An offset counts in the unit of "resolution", so it is no use if that contradicts the size.
+        factors = _vector(attributes, "downsamplingFactors", _size, rank, 1.0) or (1.0,) * rank
+        agrees = any(all(map(math.isclose, resolution or size, each)) for each in (size, _times(size, factors)))
+        units = _units(pixel if "unit" in pixel else attributes, rank, axes)
+        return _Voxel(size, units, centre or (offset if agrees else None))
+    centre = centre or offset
+    if resolution:
+        return _Voxel(resolution, _units(attributes, rank, axes), centre)
     return _Voxel((1.0,) * rank, None, centre) if centre else None
 
 

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from chunkfs.errors import SourceError
-from chunkfs.formats.folder import PlainFolder, folders_above
+from chunkfs.formats.folder import folders_above
 from chunkfs.formats.metadata import integer, keyword, list_of, optional, parse_json, required
-from chunkfs.formats.n5.block import DEFAULT, MAX_HEADER_BYTES, OBJECT, BlockHeader, parse_header
-from chunkfs.formats.n5.calibration import calibrate, level_number
+from chunkfs.formats.n5.block import DEFAULT, OBJECT, parse_header
+from chunkfs.formats.n5.calibration import calibrate, is_mirrored, level_number
+from chunkfs.formats.n5.passthrough import BlockFolder
 from chunkfs.formats.n5.payload import parse_compression, unpack
-from chunkfs.formats.n5.volume import N5Volume
+from chunkfs.formats.n5.volume import N5Volume, read_header
 from chunkfs.formats.nodes import Array, Level, Node
 from chunkfs.grid import Vector, parse_index
 from chunkfs.limits import MAX_CHUNK_BYTES, MAX_METADATA_BYTES, check_size
@@ -33,7 +34,7 @@ _MAX_ANCESTORS = 4  # groups to inherit a calibration from; a container need not
 def open_dataset(folder: Place, attributes: Mapping[str, Any], mtime: float) -> Node:
     type_name = required(attributes, "dataType", keyword)
     if _OPAQUE_TYPES.fullmatch(type_name) or attributes.get("isLabelMultiset") is True:
-        return PlainFolder(folder, "n5", mtime, attributes)
+        return BlockFolder(folder, attributes, mtime)
     if not _NUMBER_TYPES.fullmatch(type_name):
         raise SourceError(f'the dataType "{type_name}" is not supported')
     dtype = np.dtype(type_name).newbyteorder(">")
@@ -44,30 +45,31 @@ def open_dataset(folder: Place, attributes: Mapping[str, Any], mtime: float) -> 
     compression = parse_compression(attributes)
     volume = N5Volume(shape=shape, chunk_shape=chunk_shape, dtype=dtype, folder=folder, compression=compression)
     if _is_varlength(volume):
-        return PlainFolder(folder, "n5", mtime, attributes)
+        return BlockFolder(folder, attributes, mtime)
 
     level = _level(volume, attributes, mtime)
     if attributes.get("compression") is None:  # a codec list would still describe the source's compression
         attributes = {name: value for name, value in attributes.items() if name != "codecs"}
-    return Array(level=level, attributes=attributes)
+    warnings = ("its transform has a negative scale; the mirroring is not applied",) if is_mirrored(attributes) else ()
+    return Array(level=level, attributes=attributes, warnings=warnings)
 
 
 def _level(volume: N5Volume, attributes: Mapping[str, Any], mtime: float) -> Level:
     folder, number = volume.folder, level_number(volume.folder.name)
     ancestors = [] if number is None and "n5" in attributes else _ancestors(folder)
     group, *above = [{}, *ancestors] if number is None else ancestors or [{}]
-    finest = _neighbour(folder.parent / "s0") if number else {}
-    calibration = calibrate(len(volume.shape), attributes, number, group, finest, above)
+    finest = neighbour_attributes(folder.parent / "s0") if number else {}
+    placement = calibrate(len(volume.shape), attributes, number, group, finest, above)
     # No attribute that the view writes can hold a rotation, and this one would contradict them.
     affine = next(filter(None, (each.get("affineTransform") for each in (attributes, *ancestors))), None)
     metadata = {"affineTransform": affine} if affine else {}
-    return Level(volume=volume, format="n5", name=folder.name, mtime=mtime, metadata=metadata, **vars(calibration))
+    return Level(volume=volume, format="n5", name=folder.name, mtime=mtime, metadata=metadata, **vars(placement))
 
 
 def _ancestors(place: Place) -> list[Mapping[str, Any]]:
     """The attributes of the groups above, nearest first, as far as the container's root."""
     found = []
-    for attributes in place.store.map(_neighbour, folders_above(place, _MAX_ANCESTORS)):
+    for attributes in place.store.map(neighbour_attributes, folders_above(place, _MAX_ANCESTORS)):
         found.append(attributes)
         if "n5" in attributes:
             break
@@ -77,7 +79,7 @@ def _ancestors(place: Place) -> list[Mapping[str, Any]]:
 def _single_block(folder: Place, shape: Vector) -> Vector:
     """Without blockSize, Java takes the array for one block. If that were wrong, most of it would read as zeros."""
     first = _first_block(folder, len(shape))
-    block_shape = _header(first).shape if first else ()
+    block_shape = read_header(first).shape if first else ()
     if len(block_shape) != len(shape) or not all(map(operator.ge, block_shape, shape)):
         raise SourceError('"blockSize" is missing')
     return block_shape
@@ -87,14 +89,14 @@ def _cropped(folder: Place, chunk_shape: Vector, shape: Vector) -> Vector:
     """A huge blockSize may only mean "do not split this axis". It is believed unless block 0 says otherwise."""
     cropped = tuple([min(step, max(1, size)) for step, size in zip(chunk_shape, shape, strict=True)])
     first = _first_block(folder, len(shape))
-    return chunk_shape if first and any(map(operator.lt, _header(first).shape, cropped)) else cropped
+    return chunk_shape if first and any(map(operator.lt, read_header(first).shape, cropped)) else cropped
 
 
 def _is_varlength(volume: N5Volume) -> bool:
     """No attribute says so, so one block's header decides. A wrong no is safe: varlength blocks fail to decode."""
     try:
         block = _first_block(volume.folder, len(volume.shape)) or _any_block(volume.folder, len(volume.shape))
-        if block is None or _header(block).mode == DEFAULT:
+        if block is None or read_header(block).mode == DEFAULT:
             return False
         return block.cached(("varlength", volume), _is_intact, block, volume)
     except SourceError:
@@ -111,12 +113,8 @@ def _is_intact(block: File, volume: N5Volume) -> bool:
     return True
 
 
-def _header(block: File) -> BlockHeader:
-    return block.cached("header", lambda: parse_header(block.read(0, min(block.size, MAX_HEADER_BYTES))))
-
-
 def _first_block(folder: Place, rank: int) -> File | None:
-    return (folder / "/".join("0" * rank)).file() if rank else None
+    return folder.stored_file("/".join("0" * rank)) if rank else None
 
 
 def _any_block(place: Place, rank: int) -> File | None:
@@ -130,7 +128,7 @@ def _any_block(place: Place, rank: int) -> File | None:
     return place.file()
 
 
-def _neighbour(folder: Place) -> Mapping[str, Any]:
+def neighbour_attributes(folder: Place) -> Mapping[str, Any]:
     """Attributes that only add to the calibration, and so may be damaged or out of reach."""
     try:
         file = (folder / ATTRIBUTES).file()

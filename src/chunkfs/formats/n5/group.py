@@ -2,25 +2,47 @@
 
 import itertools
 import logging
+import string
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
-from chunkfs.errors import UnlistableError, printable
+from chunkfs.errors import SourceError, UnlistableError, printable
 from chunkfs.formats.folder import Folder
 from chunkfs.formats.n5.dataset import ATTRIBUTES
-from chunkfs.formats.nodes import Opener
-from chunkfs.storage import Child, Place
+from chunkfs.formats.nodes import Node, Opener
+from chunkfs.formats.orphans import lost_metadata
+from chunkfs.storage import Child, Place, Presence
 
 log = logging.getLogger(__name__)
 
-# The viewers' conventions number these from 0: levels, channels, and BigDataViewer's two upper tiers.
-_SERIES = ("s", "c", "setup", "timepoint")
+# The viewers' conventions number these from 0: levels, channels, and BigDataViewer's two upper tiers. Beside each is
+# the way to its first level, by which it shows if it has no attributes of its own.
+_SERIES = {"s": (), "c": ("s0",), "setup": ("timepoint0/s0",), "timepoint": ("s0",)}
 _LONGEST_SERIES = 1000  # some servers answer every path
 
 
 class N5Group(Folder):
-    def __init__(self, place: Place, opener: Opener, attributes: Mapping[str, Any], mtime: float) -> None:
-        super().__init__(place, opener, format="n5", attributes=attributes, hidden=frozenset({ATTRIBUTES}), mtime=mtime)
+    def __init__(self, place: Place, opener: Opener, attributes: Mapping[str, Any] | None, mtime: float) -> None:
+        """`attributes` is None for a folder that has none, on a server where only conventional names can be listed."""
+        format = None if attributes is None else "n5"
+        hidden = frozenset({ATTRIBUTES})
+        super().__init__(place, opener, format=format, attributes=attributes, hidden=hidden, mtime=mtime)
+        self._is_in_container = True
+
+    @cached_property
+    def _lost_array(self) -> SourceError | None:
+        # Without a listing, the look would cost each group a round trip.
+        if self._place.presence() is Presence.UNKNOWN:
+            return None
+        return lost_metadata(self._place, only_n5=True)
+
+    def child(self, name: str) -> Node | None:
+        node = super().child(name)
+        if isinstance(node, Folder) and node.is_unconfirmed:
+            node = N5Group(self._place / name, self._opener, None, self.mtime)
+            node.is_unconfirmed = not self._is_member(name)
+        return node
 
     def children(self) -> Iterable[Child]:
         """N5 records no names, so on a server without listings only the conventional ones can be found."""
@@ -41,4 +63,8 @@ class N5Group(Folder):
 
     def _series(self, prefix: str) -> Iterator[str]:
         names = (f"{prefix}{number}" for number in range(_LONGEST_SERIES))
-        return itertools.takewhile(lambda name: (self._place / name / ATTRIBUTES).is_file(), names)
+        return itertools.takewhile(self._is_member, names)
+
+    def _is_member(self, name: str) -> bool:
+        paths = [name, *(f"{name}/{way}" for way in _SERIES.get(name.rstrip(string.digits), ()))]
+        return any((self._place / path / ATTRIBUTES).is_file() for path in paths)

@@ -46,10 +46,14 @@ def unpack(compression: str, payload: memoryview, size: int) -> Bytes:
         values = _lz4(payload, size)
     else:
         values = decompress(compression, payload, size)
-    if len(values) != size:
-        hint = " (incomplete copy?)" if compression == "raw" and len(values) < size else ""
-        raise SourceError(f"holds {len(values):,} bytes of values, but its header calls for {size:,}{hint}")
+    check_length(compression, len(values), size)
     return values
+
+
+def check_length(compression: str, found: int, size: int) -> None:
+    if found != size:
+        hint = " (incomplete copy?)" if compression == "raw" and found < size else ""
+        raise SourceError(f"holds {found:,} bytes of values, but its header calls for {size:,}{hint}")
 
 
 def _lz4(payload: memoryview, size: int) -> Bytes:

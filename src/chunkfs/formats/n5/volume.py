@@ -11,12 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkfs.codecs import Bytes
-from chunkfs.errors import SourceError, UnlistableError
-from chunkfs.formats.n5.block import OBJECT, VARLENGTH, BlockHeader, parse_header
-from chunkfs.formats.n5.payload import unpack
+from chunkfs.errors import SourceError, UnlistableError, blame
+from chunkfs.formats.n5.block import MAX_HEADER_BYTES, OBJECT, VARLENGTH, BlockHeader, parse_header
+from chunkfs.formats.n5.payload import check_length, unpack
+from chunkfs.formats.raw import first_axis_fastest, read_raw
 from chunkfs.formats.volume import Location, Volume
-from chunkfs.grid import Box, Cell, parse_index
-from chunkfs.storage import Place
+from chunkfs.grid import Box, Cell, Vector, parse_index
+from chunkfs.storage import File, Place
+
+
+def read_header(block: File) -> BlockHeader:
+    return block.cached("header", lambda: parse_header(block.read(0, min(block.size, MAX_HEADER_BYTES))))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +30,7 @@ class N5Volume(Volume):
     compression: str
 
     def locate(self, cell: Cell) -> Location | None:
-        file = self._place(cell).file()
+        file = self.folder.stored_file("/".join(map(str, cell)))
         return None if file is None else Location(file)
 
     def decode(self, cell: Cell, location: Location, data: Bytes) -> NDArray[Any]:
@@ -45,6 +50,22 @@ class N5Volume(Volume):
                 f"so blockSize {list(self.chunk_shape)} is not what the dataset was written with"
             )
         return np.pad(block, [(0, size) for size in missing])
+
+    @property
+    def part_shape(self) -> Vector | None:
+        return (1,) * len(self.shape) if self.compression == "raw" else None
+
+    def read_part(self, cell: Cell, location: Location, part: Box) -> NDArray[Any] | None:
+        if self.compression != "raw":
+            return None
+        file, itemsize = location.file, self.dtype.itemsize
+        with blame(file):
+            header = read_header(file)
+            self._check(header)
+            check_length("raw", file.size - header.size, header.count * itemsize)
+        if any(map(operator.lt, header.shape, self.box(cell).shape)):
+            return None  # `decode` knows when such a block may be padded
+        return read_raw(file, header.size, self.dtype, first_axis_fastest(header.shape, itemsize), part)
 
     def scan(self, cells: Box) -> Iterator[list[Cell] | SourceError]:
         if cells.size:
@@ -84,5 +105,5 @@ class N5Volume(Volume):
         except UnlistableError:
             raise
         except SourceError as error:
-            return error
+            return error.detached()
         return sorted((*folder, index) for index in indices if index is not None and index in wanted)

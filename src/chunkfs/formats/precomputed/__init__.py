@@ -1,26 +1,27 @@
 """Neuroglancer precomputed: a folder with an `info` file, which describes a volume or a store of other objects."""
 
+import itertools
 import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from chunkfs.codecs.compression import decompress
-from chunkfs.errors import SourceError, blame
+from chunkfs.errors import SourceError, StoreError, blame
 from chunkfs.formats.folder import folders_above
 from chunkfs.formats.metadata import parse_json
 from chunkfs.formats.nodes import Node, Opener
-from chunkfs.formats.precomputed.files import sample_names, sniff_compression
+from chunkfs.formats.precomputed.files import DATA_NAME, read_inflated, sample_names
 from chunkfs.formats.precomputed.info import elsewhere, is_precomputed, is_volume, kind_of, parse_volume
 from chunkfs.formats.precomputed.names import CHUNK_NAME
 from chunkfs.formats.precomputed.pyramid import open_pyramid
-from chunkfs.formats.precomputed.shards import SHARD_NAME
+from chunkfs.formats.precomputed.sharding.kvstore import SHARD_NAME
 from chunkfs.formats.precomputed.stores import ANNOTATIONS, annotation_indexes, open_annotation_index, open_store
-from chunkfs.limits import MAX_METADATA_BYTES
+from chunkfs.formats.sample import first_children
 from chunkfs.storage import File, Place
 
 _MAX_KEY_DEPTH = 3  # how far above a scale's folder its `info` is looked for
+_SEARCH_SIZE = 16  # folders to look into for chunks
 
 # What gives away a precomputed folder whose `info` cannot be parsed.
 _TELLING_TEXT = re.compile(rb'"(scales|num_channels|chunk_sizes|minishard_bits|neuroglancer_\w+)"')
@@ -120,21 +121,26 @@ def _read_info(folder: Place) -> _Info | None:
         if not place.is_file() or (file := place.file()) is None:
             return None
         with blame(file):
-            data = file.cached("info", _read_inflated, file)
+            data = file.cached("info", read_inflated, file)
             document = parse_json(data)
-    except SourceError:
-        is_unreachable = folder.store.is_remote and not data
-        if is_unreachable or _TELLING_TEXT.search(data.replace(b"\0", b"")) or _has_telling_names(folder):
+    except SourceError as error:
+        may_be_ours = _may_hold_data(folder) if isinstance(error, StoreError) else _has_telling_names(folder)
+        if may_be_ours or _TELLING_TEXT.search(data.replace(b"\0", b"")):
             raise
         return None
     return _Info(file, document) if is_precomputed(document) else None
 
 
-def _read_inflated(file: File) -> bytes:
-    data = file.read_all(MAX_METADATA_BYTES, "the metadata")
-    compression = sniff_compression(data)
-    return data if compression is None else bytes(decompress(compression, data, MAX_METADATA_BYTES))
-
-
 def _has_telling_names(folder: Place) -> bool:
     return any(_TELLING_NAME.fullmatch(name) for name in sample_names(folder).names)
+
+
+def _may_hold_data(folder: Place) -> bool:
+    """For an `info` that cannot be fetched. Only listings can show that it is some other program's."""
+    folders = [folder]
+    for inner in itertools.islice(folders, _SEARCH_SIZE):  # breadth first: the list grows as we go
+        sample = sample_names(inner)
+        if sample.has_files is None or any(_TELLING_NAME.fullmatch(n) or DATA_NAME.fullmatch(n) for n in sample.names):
+            return True
+        folders += [inner / name for name, is_folder in first_children(inner) if is_folder]
+    return False

@@ -3,20 +3,22 @@
 import math
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from chunkfs.codecs import Bytes
 from chunkfs.codecs.compression import decompress
-from chunkfs.codecs.fragile import DECODERS
 from chunkfs.codecs.images import decode_jpeg, decode_png
 from chunkfs.codecs.npy import decode_npy
+from chunkfs.codecs.sandbox.decoders import DECODERS
 from chunkfs.codecs.segmentation import decode_segmentation, padded_size
 from chunkfs.errors import SourceError
-from chunkfs.formats.precomputed.files import sniff_compression
-from chunkfs.grid import Vector
+from chunkfs.formats.precomputed.files import MAGIC_BYTES, sniff_compression
+from chunkfs.formats.raw import first_axis_fastest, read_raw
+from chunkfs.grid import Box, Vector
+from chunkfs.storage.ranges import Span
 
 INTEGERS = ("uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64")
 FLOATS = ("float32", "float64")
@@ -60,8 +62,18 @@ class Encoding:
         if min(self.block_xyz) < 1 or padded_size(chunk_xyzc[:3], self.block_xyz) > most:
             raise SourceError(f"the block size {list(self.block_xyz)} does not suit chunks of {list(chunk_xyzc[:3])}")
 
-    def decode(self, data: Bytes, compression: str | None, shape_xyzc: Vector, dtype: np.dtype[Any]) -> NDArray[Any]:
-        """Undo `compression`, or any that the bytes show signs of, and then the encoding. Indexed (x, y, z, c)."""
+    def decode(
+        self,
+        data: Bytes,
+        compression: str | None,
+        shape_xyzc: Vector,
+        dtype: np.dtype[Any],
+        order: Literal["<", ">"] = "<",
+    ) -> NDArray[Any]:
+        """Undo `compression`, or any that the bytes show signs of, and then the encoding. Indexed (x, y, z, c).
+
+        `order` is the byte order to give where there is a choice.
+        """
         if not len(data):
             raise SourceError("is empty, but should hold a chunk (incomplete copy?)")
         size = math.prod(shape_xyzc) * dtype.itemsize
@@ -76,16 +88,25 @@ class Encoding:
                 raise SourceError(f"has {len(data):,} bytes, but {x} x {y} x {z} x {c} of {dtype.name} take {size:,}")
             return np.frombuffer(data, dtype).reshape(shape_xyzc, order="F")
         if self.name == SEGMENTATION:
-            return decode_segmentation(data, shape_xyzc, dtype, self.block_xyz)
+            return decode_segmentation(data, shape_xyzc, dtype.newbyteorder(order), self.block_xyz)
         if self.name in ("jpeg", "png"):
             image = decode_jpeg(data, x * y * z, c) if self.name == "jpeg" else decode_png(data, x * y * z, c, dtype)
             return image.reshape(z, y, x, c).transpose(2, 1, 0, 3)
         if self.name == "npz":
             return _fit(decode_npy(decompress("zlib", data, self._limit(shape_xyzc, dtype))), shape_xyzc, dtype)
 
-        from chunkfs.codecs.isolated import decode_isolated
+        from chunkfs.codecs.sandbox.process import decode_isolated
 
-        return decode_isolated(self.name, data, shape_xyzc, dtype)
+        return decode_isolated(self.name, data, shape_xyzc, dtype.newbyteorder(order))
+
+    def read_part(self, span: Span, shape_xyzc: Vector, dtype: np.dtype[Any], part: Box) -> NDArray[Any] | None:
+        """None unless the bytes are plainly raw voxels. `decode` then inflates them, or says what is wrong."""
+        file, start, stop = span
+        if self.name != "raw" or stop - start != math.prod(shape_xyzc) * dtype.itemsize:
+            return None
+        if sniff_compression(file.cached((start, "magic"), file.read, start, min(stop, start + MAGIC_BYTES))):
+            return None
+        return read_raw(file, start, dtype, first_axis_fastest(shape_xyzc, dtype.itemsize), part)
 
     def _limit(self, shape_xyzc: Vector, dtype: np.dtype[Any]) -> int:
         """More than a chunk of noise takes in this encoding."""

@@ -6,13 +6,19 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from chunkfs.codecs import Bytes
-from chunkfs.codecs.compression import GZIP_MAGIC
+from chunkfs.codecs.compression import GZIP_MAGIC, decompress
 from chunkfs.errors import AccessDeniedError, UnlistableError
+from chunkfs.formats.leftovers import real_name
+from chunkfs.limits import MAX_METADATA_BYTES
 from chunkfs.storage import File, Place
 
 # cloud-volume and neuroglancer-scripts append these on a local disk.
-SUFFIXES = {"": None, ".gz": "gzip", ".br": "brotli", ".zstd": "zstd", ".xz": "xz", ".bz2": "bzip2"}
+_COMPRESSIONS = {"": None, ".gz": "gzip", ".br": "brotli", ".zstd": "zstd", ".xz": "xz", ".bz2": "bzip2"}
 
+# Chunks, shards, and the files that are named for an object's id.
+DATA_NAME = re.compile(r"(-?[0-9][-0-9_]*(:.*|\.index)?|[0-9a-f]+\.(shard|index|data))(\.(gz|br|zstd|xz|bz2))?")
+
+MAGIC_BYTES = 6
 _MAGICS = {GZIP_MAGIC + b"\x08": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ\0": "xz", b"BZh": "bzip2"}
 _LITTER = re.compile(
     r"\..*|.*\.__lock|.*_\$folder\$|.*:Zone\.Identifier|thumbs\.db|desktop\.ini|@eadir|__macosx|icon\r|lost\+found"
@@ -20,6 +26,19 @@ _LITTER = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _SAMPLE_SIZE = 500
+
+
+class Suffix(str):
+    """The ending that tells how a file is compressed. It may be empty."""
+
+    __slots__ = ()
+
+    @property
+    def compression(self) -> str | None:
+        return _COMPRESSIONS[self]
+
+
+SUFFIXES = tuple(map(Suffix, _COMPRESSIONS))
 
 
 class Sample(NamedTuple):
@@ -32,6 +51,16 @@ class Sample(NamedTuple):
     def nbytes(self) -> int:
         return sum(len(name) + 60 for name in self.names)
 
+    @property
+    def has_files(self) -> bool | None:
+        """None if the folder cannot be listed."""
+        return bool(self.names) if self.names or self.is_complete else None
+
+    @property
+    def leftovers(self) -> dict[str, str]:
+        """The temporary files of a copy, by the names that they were to have."""
+        return {real: name for name in sorted(self.names) if (real := real_data_name(name))}
+
 
 def sample_names(folder: Place, names: Iterable[str] | None = None) -> Sample:
     """Empty and incomplete if the folder cannot be listed. `names` replaces its plain listing."""
@@ -43,7 +72,17 @@ def sample_names(folder: Place, names: Iterable[str] | None = None) -> Sample:
 
 
 def list_names(folder: Place) -> Iterator[str]:
-    return (child.name for child in folder.list() if not _LITTER.fullmatch(child.name))
+    return (name for name, _ in folder.list() if not _LITTER.fullmatch(name) or real_data_name(name))
+
+
+def recent_sample(folder: Place) -> Sample:
+    return folder.recent("sample", sample_names, folder)
+
+
+def real_data_name(path: str) -> str | None:
+    """If a copy left this file unfinished, and it holds data: the path that it was to have."""
+    real = real_name(path)
+    return real if real and DATA_NAME.fullmatch(real.rpartition("/")[2]) else None
 
 
 def split_suffix(name: str) -> tuple[str, str]:
@@ -54,12 +93,19 @@ def split_suffix(name: str) -> tuple[str, str]:
 
 def sniff_compression(data: Bytes) -> str | None:
     """Buckets keep compression in HTTP headers, so a copy may hold compressed bytes under a plain name."""
-    start = bytes(data[:6])
+    start = bytes(data[:MAGIC_BYTES])
     return next((name for magic, name in _MAGICS.items() if start.startswith(magic)), None)
 
 
-def compression_of(file: File, suffix: str, data: Bytes) -> str | None:
+def compression_of(file: File, suffix: Suffix, data: Bytes) -> str | None:
     """What a suffix says of the bytes read. If a server sends a .gz file as Content-Encoding, they arrive inflated."""
-    if suffix == ".gz" and file.place.store.is_remote and data[:2] != GZIP_MAGIC:
+    if suffix == ".gz" and file.place.store.may_inflate and data[:2] != GZIP_MAGIC:
         return None
-    return SUFFIXES[suffix]
+    return suffix.compression
+
+
+def read_inflated(file: File) -> bytes:
+    """Of an `info` file."""
+    data = file.read_all(MAX_METADATA_BYTES, "the metadata")
+    compression = sniff_compression(data)
+    return data if compression is None else bytes(decompress(compression, data, MAX_METADATA_BYTES))

@@ -10,7 +10,7 @@ import numpy as np
 from chunkfs.errors import SourceError
 from chunkfs.formats.metadata import integer, keyword, list_of, mapping, optional, positive_number, required, text
 from chunkfs.formats.precomputed.encodings import FLOATS, INTEGERS, SEGMENTATION, Encoding
-from chunkfs.formats.precomputed.sharding import Sharding, parse_sharding
+from chunkfs.formats.precomputed.sharding.spec import Sharding, parse_sharding
 from chunkfs.grid import Vector
 
 _DATA_TYPES = (*INTEGERS, "float16", *FLOATS)
@@ -30,6 +30,11 @@ class Scale:
     resolution: tuple[float, ...]
     chunk_sizes: tuple[Vector, ...]  # each names a whole copy of the data
     members: Mapping[str, Any]
+
+    @property
+    def is_placeholder(self) -> bool:
+        """Publishers list a finer scale than they store, so that a volume shares the coordinates of another."""
+        return self.members.get("hidden") is True or "placeholder" in self.key.lower()
 
     # These two are parsed on demand: a scale that is stored in an unknown way should not hide the others.
 

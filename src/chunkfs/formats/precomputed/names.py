@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from chunkfs.formats.precomputed.files import SUFFIXES
+from chunkfs.formats.precomputed.files import SUFFIXES, Suffix
 from chunkfs.grid import Box, Cell, Vector
 
 _RANGE = r"(-?[0-9]{1,20})-(-?[0-9]{1,20})"
@@ -11,14 +11,17 @@ RANGE_NAME = re.compile(_RANGE)
 CHUNK_NAME = re.compile(rf"{_RANGE}([_/]){_RANGE}[_/]{_RANGE}(.*)", re.DOTALL)
 
 
-class Layout(NamedTuple):
+class Spelling(NamedTuple):
     """One way to name a chunk: the ranges are joined by "_", or by "/" into nested folders."""
 
     separator: str
-    suffix: str
+    suffix: Suffix
+
+    def path(self, ranges: list[str]) -> str:
+        return self.separator.join(ranges) + self.suffix
 
 
-LAYOUTS = tuple(Layout(separator, suffix) for separator in "_/" for suffix in SUFFIXES)
+SPELLINGS = tuple(Spelling(separator, suffix) for separator in "_/" for suffix in SUFFIXES)
 
 
 class Naming(NamedTuple):
@@ -35,7 +38,7 @@ class Naming(NamedTuple):
             for index, offset, size, step in zip(cell, *self, strict=False)
         ]
 
-    def parse(self, path: str) -> tuple[Cell, Layout] | None:
+    def parse(self, path: str) -> tuple[Cell, Spelling] | None:
         """The cell that a path below the scale's folder names exactly."""
         match = CHUNK_NAME.fullmatch(path)
         if match is None or match[8] not in SUFFIXES:
@@ -47,7 +50,7 @@ class Naming(NamedTuple):
             cell.append((int(start) - offset) // step)
         if match[3].join(self.ranges(tuple(cell))) + match[8] != path:
             return None
-        return tuple(cell), Layout(match[3], match[8])
+        return tuple(cell), Spelling(match[3], Suffix(match[8]))
 
     def touched(self, path: str) -> Box | None:
         """The cells that overlap the box in a path, on this grid or not. None if there are none."""

@@ -1,48 +1,25 @@
 """A volume's scales as levels. A scale that cannot be read keeps its place, and each of its chunks says why."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
-from chunkfs.codecs import Bytes
 from chunkfs.errors import SourceError, blame
-from chunkfs.formats.metadata import read_json
-from chunkfs.formats.nodes import Group, Level, Pyramid, Related
+from chunkfs.formats.nodes import Level, Pyramid, Related
+from chunkfs.formats.precomputed.files import recent_sample
 from chunkfs.formats.precomputed.info import Scale, VolumeInfo
+from chunkfs.formats.precomputed.listing import stray_error
 from chunkfs.formats.precomputed.morton import MortonGrid
 from chunkfs.formats.precomputed.names import Naming
-from chunkfs.formats.precomputed.objects import LooseFiles
-from chunkfs.formats.precomputed.sharded import ShardedVolume
-from chunkfs.formats.precomputed.shards import Shards
-from chunkfs.formats.precomputed.stores import open_store
-from chunkfs.formats.precomputed.survey import stray_error
+from chunkfs.formats.precomputed.sharding.kvstore import Shards
+from chunkfs.formats.precomputed.sharding.volume import ShardedVolume
+from chunkfs.formats.precomputed.stores import open_related
 from chunkfs.formats.precomputed.unsharded import UnshardedVolume
-from chunkfs.formats.volume import Location, Volume
-from chunkfs.grid import Box, Cell, Vector, grid_shape
+from chunkfs.formats.unreadable import UnreadableVolume
+from chunkfs.formats.volume import Volume
+from chunkfs.grid import Vector, grid_shape
 from chunkfs.storage import File
-
-
-@dataclass(frozen=True, kw_only=True)
-class UnreadableVolume(Volume):
-    kind: type[SourceError]
-    cause: str
-    where: str | None
-
-    def error(self) -> SourceError:
-        return self.kind(self.cause, self.where)
-
-    def locate(self, cell: Cell) -> NoReturn:
-        raise self.error()
-
-    def decode(self, cell: Cell, location: Location, data: Bytes) -> NoReturn:
-        raise self.error()
-
-    def scan(self, cells: Box) -> Iterator[SourceError]:
-        yield self.error()
-
-    def describe(self, cell: Cell | None = None) -> dict[str, str | int]:
-        return {"encoding": "unreadable"}
 
 
 def open_pyramid(file: File, info: VolumeInfo, scales: Sequence[Scale]) -> Pyramid:
@@ -56,32 +33,68 @@ def open_pyramid(file: File, info: VolumeInfo, scales: Sequence[Scale]) -> Pyram
         Level(
             volume=volume,
             format="precomputed",
-            name=scale.key,
+            name=name,
             mtime=file.stat.mtime,
             axes=("x", "y", "z", "c"),
             origin=(*scale.offset, 0),
             scale=(*scale.resolution, 1.0),
             units=("nm", "nm", "nm", ""),
         )
-        for scale, volume in zip(scales, volumes, strict=True)
+        for scale, volume, name in zip(scales, volumes, _names(scales), strict=True)
     )
-    related = tuple(Related(kind, path, partial(_open_related, file, path)) for kind, path in info.related.items())
-    return Pyramid(levels=tuple(levels), is_labels=info.is_labels, warnings=tuple(map(str, errors)), related=related)
+    related = tuple(Related(kind, path, partial(open_related, file, kind, path)) for kind, path in info.related.items())
+    warnings = (*map(str, errors), *_warnings(scales, volumes))
+    return Pyramid(levels=tuple(levels), is_labels=info.is_labels, warnings=warnings, related=related)
 
 
-def _open_related(file: File, path: str) -> Group:
-    folder = file.place.parent.follow(path)
-    own = (folder / "info").file()
-    return open_store(own, read_json(own)) if own else LooseFiles(folder, file.stat.mtime)
+def _names(scales: Sequence[Scale]) -> list[str]:
+    """The keys, which nothing obliges to differ."""
+    names: list[str] = []
+    for scale in scales:
+        name = scale.key
+        while name in names:
+            name += "'"
+        names.append(name)
+    return names
+
+
+def _warnings(scales: Sequence[Scale], volumes: Sequence[Volume]) -> Iterator[str]:
+    """Of the scales that open, but may well show less than the user expects."""
+    has_files = [_has_files(volume) for volume in volumes]
+    with_data = (
+        f"; the first level with data is s{number} ({scale.key!r})"
+        for number, (scale, volume, found) in enumerate(zip(scales, volumes, has_files, strict=True))
+        if found or (found is None and not scale.is_placeholder and not isinstance(volume, UnreadableVolume))
+    )
+    advice = next(with_data, "")
+    for scale, volume, found in zip(scales, volumes, has_files, strict=True):
+        if scale.is_placeholder:
+            effect = {True: "", False: " and reads as zeros", None: " and may read as zeros"}[found]
+            yield f"scale {scale.key!r} is hidden or a placeholder{effect}{advice}"
+        elif found is False:
+            yield f"scale {scale.key!r} has no folder, or an empty one, and reads as zeros{advice}"
+        with suppress(SourceError):
+            if isinstance(volume, ShardedVolume | UnshardedVolume):
+                store = volume.shards if isinstance(volume, ShardedVolume) else volume
+                yield from map(str, filter(None, [store.unfinished()]))
+
+
+def _has_files(volume: Volume) -> bool | None:
+    """None if there is no telling. The listing is the one that opening the scale has made."""
+    with suppress(SourceError):
+        if isinstance(volume, UnshardedVolume):
+            return volume.listing().has_files
+        if isinstance(volume, ShardedVolume):
+            return recent_sample(volume.shards.folder).has_files
+    return None
 
 
 def _open_scale(file: File, info: VolumeInfo, scale: Scale) -> Volume:
     try:
-        return _open_readable(file, info, scale)
+        with blame(f"{file}: scale {scale.key!r}"):
+            return _open_readable(file, info, scale)
     except SourceError as error:
-        cause = error.cause if error.where else f"scale {scale.key!r}: {error.cause}"
-        geometry = _geometry(info, scale, scale.chunk_sizes[0])
-        return UnreadableVolume(**geometry, kind=type(error), cause=cause, where=error.where or str(file))
+        return UnreadableVolume.of(error, **_geometry(info, scale, scale.chunk_sizes[0]))
 
 
 def _open_readable(file: File, info: VolumeInfo, scale: Scale) -> Volume:
@@ -109,11 +122,9 @@ def _open_readable(file: File, info: VolumeInfo, scale: Scale) -> Volume:
         )
         for naming in namings
     ]
-    volume = next((copy for copy in copies if copy.survey().own), copies[0])  # a partial download may hold only one
-    survey = volume.survey()
-    if survey.misfit:
-        raise stray_error(folder, survey.misfit, volume.naming)
-    volume.likely.extend(survey.seen)
+    volume = next((copy for copy in copies if copy.listing().own), copies[0])  # a partial download may hold only one
+    if misfit := volume.listing().misfit:
+        raise stray_error(folder, misfit, volume.naming)
     return volume
 
 

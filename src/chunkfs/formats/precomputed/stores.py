@@ -5,17 +5,21 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from chunkfs.errors import SourceError
-from chunkfs.formats.metadata import integer, list_of, mapping, optional, required, text
+from chunkfs.errors import SourceError, blame
+from chunkfs.formats.metadata import integer, list_of, mapping, optional, parse_json, required, text
 from chunkfs.formats.nodes import Blob, FixedGroup, Group, Node, is_valid_name
-from chunkfs.formats.precomputed.info import kind_of, sharding_of
+from chunkfs.formats.precomputed.files import read_inflated, real_data_name, recent_sample
+from chunkfs.formats.precomputed.info import is_volume, kind_of, sharding_of
 from chunkfs.formats.precomputed.morton import MortonGrid
-from chunkfs.formats.precomputed.objects import LooseFiles, ShardedFiles, ShardedMeshes
-from chunkfs.formats.precomputed.shards import Shards
+from chunkfs.formats.precomputed.objects import LegacyMeshes, LooseFiles, LooseMeshes
+from chunkfs.formats.precomputed.sharding.kvstore import SHARD_NAME, Shards
+from chunkfs.formats.precomputed.sharding.objects import ShardedFiles, ShardedMeshes
 from chunkfs.limits import MAX_RANK
-from chunkfs.storage import File
+from chunkfs.storage import File, Place, Presence
 
 ANNOTATIONS = "neuroglancer_annotations_v1"
+_MULTILOD = "neuroglancer_multilod_draco"
+_LOOSE_MESHES = {_MULTILOD: LooseMeshes, "neuroglancer_legacy_mesh": LegacyMeshes}
 
 
 def open_store(file: File, document: Mapping[str, Any]) -> Group:
@@ -24,9 +28,37 @@ def open_store(file: File, document: Mapping[str, Any]) -> Group:
     folder, mtime, sharding = file.place.parent, file.stat.mtime, sharding_of(document)
     extras = {"info": _info_blob(file, {name: value for name, value in document.items() if name != "sharding"})}
     if sharding is None:
-        return LooseFiles(folder, mtime, extras)
-    files = ShardedMeshes if kind_of(document) == "neuroglancer_multilod_draco" else ShardedFiles
+        return _LOOSE_MESHES.get(kind_of(document), LooseFiles)(folder, mtime, extras)
+    files = ShardedMeshes if kind_of(document) == _MULTILOD else ShardedFiles
     return files(Shards(folder, sharding), mtime, extras)
+
+
+def open_related(volume_info: File, kind: str, path: str) -> Group:
+    """The store of meshes, skeletons or segment properties to which a volume's `info` points."""
+    folder = volume_info.place.parent.follow(path)
+    file = (folder / "info").file() or (folder / "info.gz").file()
+    if file is not None:
+        with blame(file):
+            document = parse_json(file.cached("info", read_inflated, file))
+            if not is_volume(document):
+                return open_store(file, document)
+    _check_needs_no_info(folder, kind)
+    group = (LegacyMeshes if kind == "mesh" else LooseFiles)(folder, volume_info.stat.mtime)
+    group.is_unconfirmed = folder.presence() is Presence.UNKNOWN
+    return group
+
+
+def _check_needs_no_info(folder: Place, kind: str) -> None:
+    """Legacy meshes have none, and cloud-volume reads loose skeletons without one."""
+    sample = recent_sample(folder)
+    if folder.presence() is Presence.FILE or (sample.is_complete and not sample.names):
+        raise SourceError(f'is missing or empty, but the volume\'s `info` names it as its "{kind}"', folder)
+    if any(SHARD_NAME.fullmatch(real_data_name(name) or name) for name in sample.names):
+        raise SourceError(
+            "is missing, and the shards or manifests beside it cannot be read without it", folder / "info"
+        )
+    if kind == "segment_properties" or (kind == "skeletons" and not sample.names):
+        raise SourceError(f'is missing, but the volume\'s `info` names its folder as its "{kind}"', folder / "info")
 
 
 def annotation_indexes(document: Mapping[str, Any]) -> Iterator[tuple[dict[str, Any], bool]]:
@@ -59,7 +91,7 @@ def _open_annotations(file: File, document: Mapping[str, Any]) -> Group:
         name = member["key"].rstrip("/")
         if not is_valid_name(name):  # a key is a path, and may lead anywhere
             name = f"index{position}"
-        while name in folders or name in ("info", "attributes.json"):
+        while name in folders or name == "info":
             name += "_"
         folders[name] = index
         member["key"] = name

@@ -3,7 +3,7 @@
 from chunkfs.errors import SourceError, UnlistableError
 from chunkfs.formats.nodes import Node, Opener, Pyramid
 from chunkfs.formats.wkw.dataset import PROPERTIES, open_dataset
-from chunkfs.formats.wkw.files import HEADER_FILE, first_subfolders, index_in
+from chunkfs.formats.wkw.files import HEADER_FILE, first_subfolders, index_in, unfinished_warnings
 from chunkfs.formats.wkw.header import HEADER_BYTES, MAGIC, VERSION
 from chunkfs.formats.wkw.mag import Mag, needs_listing, open_file, open_layer, open_mag, seems_to_be_mag
 from chunkfs.storage import File, Place
@@ -36,7 +36,7 @@ def recognise(place: Place, opener: Opener) -> Node | None:
 
 def _open_mag(folder: Place) -> Pyramid | None:
     level = open_mag(folder)
-    return None if level is None else Pyramid(levels=(level,))
+    return None if level is None else Pyramid(levels=(level,), warnings=tuple(unfinished_warnings(folder)))
 
 
 def _is_wkw(file: File) -> bool:

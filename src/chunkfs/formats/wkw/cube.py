@@ -57,13 +57,13 @@ def read_header(file: File) -> Header:
 
 def read_cube(file: File, expected: Header) -> Cube:
     """`expected` is the header of the mag to which the file belongs."""
-    # A server is asked for the likely jump table along with the header, which saves a round trip.
-    guess = min(expected.index_end, MAX_INDEX_BYTES) if file.place.store.is_remote else HEADER_BYTES
+    # The likely jump table is asked for along with the header, which saves a round trip.
+    guess = min(expected.index_end, file.place.store.request_bytes)
     with blame(file):
         data = file.read(0, min(file.size, guess))
         header = parse_header(data)
-        if header.layout != expected.layout:
-            raise SourceError(f"holds {header.layout}, but the files of its mag should hold {expected.layout}")
+        if header.content != expected.content:
+            raise SourceError(f"holds {header.content}, but the files of its mag should hold {expected.content}")
         check_size("the jump table", header.index_end, MAX_INDEX_BYTES)
         if len(data) < header.index_end:
             data += file.read(len(data), header.index_end, "the jump table")

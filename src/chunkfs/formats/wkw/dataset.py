@@ -1,6 +1,6 @@
 """A webKnossos dataset: a group of layers that open one by one, each in any format that we can read."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import PurePosixPath
@@ -10,12 +10,16 @@ from chunkfs.errors import SourceError, UnlistableError, blame
 from chunkfs.formats.metadata import list_of, mapping, read_json, required
 from chunkfs.formats.nodes import Array, FixedGroup, Group, Level, Node, Opener, Pyramid, Unopened, is_valid_name
 from chunkfs.formats.wkw.axes import name_axes
-from chunkfs.formats.wkw.mag import Mag, finest_first, open_mag
+from chunkfs.formats.wkw.files import unfinished_warnings
+from chunkfs.formats.wkw.mag import Mag, finest_first, open_mag, stand_in
 from chunkfs.formats.wkw.properties import Layer, MagEntry, VoxelSize, parse_layer, parse_voxel_size
+from chunkfs.formats.wkw.volume import WkwVolume
 from chunkfs.grid import Box, add
-from chunkfs.storage import File, Place
+from chunkfs.storage import File, Place, Presence
 
 PROPERTIES = "datasource-properties.json"
+
+_QUICK_REQUEST_BYTES = 64 << 10  # a store whose requests cost no more can afford a few listings for each mag
 
 
 def open_dataset(file: File, opener: Opener) -> FixedGroup:
@@ -27,7 +31,7 @@ def open_dataset(file: File, opener: Opener) -> FixedGroup:
     warnings = []
     for entry in entries:
         name = entry.get("name")
-        if not isinstance(name, str) or not is_valid_name(name) or name == "attributes.json":
+        if not isinstance(name, str) or not is_valid_name(name):
             warnings.append(f"a layer is left out, because {name!r} cannot be the name of its folder")
         elif name in layers:
             warnings.append(f"a second layer named {name!r} is left out")
@@ -43,18 +47,44 @@ class _Dataset:
     voxel: VoxelSize | None
 
     def open_layer(self, entry: Mapping[str, Any]) -> Pyramid:
-        with blame(f'{self.file}, layer "{entry["name"]}"'):
+        where = f'{self.file}, layer "{entry["name"]}"'
+        with blame(where):
             layer = parse_layer(entry)
             mags = layer.mags or self._unlisted_mags(layer)
-            opened = list(self.file.place.store.map(partial(self._open_level, layer), mags))
-            levels = tuple([level for level, _ in opened if level is not None])
+            opened = list(self.file.place.store.map(partial(self._try_level, layer, where), mags))
+            levels = self._levels(layer, mags, [level for level, _ in opened])
             if not levels:
                 raise SourceError(f"none of its mags was found ({opened[0][1] if opened else 'none is listed'})")
         warnings = [warning for _, warning in opened if warning]
+        for volume in (level.volume for level in levels):
+            if isinstance(volume, WkwVolume) and volume.place.store.request_bytes <= _QUICK_REQUEST_BYTES:
+                warnings += unfinished_warnings(volume.place)
         if "coordinateTransformations" in layer.metadata:
             warnings.append('coordinateTransformations are kept under "chunkfs" in the attributes, but not applied')
         max_id = layer.largest_segment_id if layer.is_segmentation else None
         return Pyramid(levels=levels, is_labels=layer.is_segmentation, max_id=max_id, warnings=tuple(warnings))
+
+    def _levels(
+        self, layer: Layer, mags: Sequence[MagEntry], opened: Sequence[Level | SourceError | None]
+    ) -> tuple[Level, ...]:
+        """A mag that cannot be read takes after the first that can. Raises if there is no such mag."""
+        found = [(entry.mag, level) for entry, level in zip(mags, opened, strict=True) if level]
+        like = next(((level, mag) for mag, level in found if isinstance(level, Level)), None)
+        levels = []
+        for mag, level in found:
+            if isinstance(level, SourceError):
+                if like is None:
+                    raise level
+                level = self._at_mag(stand_in(level, mag, *like, layer.box_at(mag)), mag)
+            levels.append(level)
+        return tuple(levels)
+
+    def _try_level(self, layer: Layer, where: str, entry: MagEntry) -> tuple[Level | SourceError | None, str | None]:
+        try:
+            with blame(where):
+                return self._open_level(layer, entry)
+        except SourceError as error:
+            return error.detached(), str(error)
 
     def _unlisted_mags(self, layer: Layer) -> tuple[MagEntry, ...]:
         found = (Mag.from_name(child.name) for child in (self.file.place.parent / layer.name).list())
@@ -75,16 +105,18 @@ class _Dataset:
 
     def _open_array(self, layer: Layer, mag: Mag, place: Place) -> Level | None:
         """Content decides the format: "dataFormat" only says what to try first."""
-        if not place.store.is_remote and place.stat() is None:
-            return None
         box = layer.box_at(mag)
         if layer.data_format == "wkw" and (level := _open_wkw(place, box)):
             return level
+        if place.presence() is Presence.ABSENT:
+            return None
         node = self.opener(place)
         if isinstance(node, Array):
             return node.level
         if isinstance(node, Pyramid) and len(node.levels) == 1:
             return _open_wkw(place, box) if node.levels[0].format == "wkw" else node.levels[0]
+        if isinstance(node, Group) and node.damage:
+            raise node.damage.detached()
         if isinstance(node, Group) and node.format is None and _seems_empty(place):
             return None
         raise SourceError(f'should hold one array, of dataFormat "{layer.data_format}", but none is recognised', place)
@@ -92,19 +124,21 @@ class _Dataset:
     def _position(self, level: Level, layer: Layer, entry: MagEntry) -> Level:
         """Replace what the array says about its place in space with what the dataset says."""
         axes = name_axes(level, entry.axis_order, layer.additional_axes)
+        level = replace(level, axes=axes, extent=_extent(level, axes, layer, entry), metadata=layer.metadata)
+        return self._at_mag(level, entry.mag)
+
+    def _at_mag(self, level: Level, mag: Mag) -> Level:
+        axes = level.axes or ()
         size = dict(zip("xyz", self.voxel.size_xyz, strict=True)) if self.voxel else {}
-        factor = entry.mag._asdict()
+        factor = mag._asdict()
         return replace(
             level,
-            name=entry.mag.name,
+            name=mag.name,
             mtime=self.file.stat.mtime,
-            axes=axes,
-            extent=_extent(level, axes, layer, entry),
             scale=tuple([size.get(axis, 1.0) * factor.get(axis, 1) for axis in axes]),
             base_scale=tuple([size.get(axis, 1.0) for axis in axes]),
             units=tuple([self.voxel.unit if axis in size else "" for axis in axes]) if self.voxel else None,
             translation=None,
-            metadata=layer.metadata,
         )
 
 

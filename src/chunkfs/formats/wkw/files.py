@@ -2,9 +2,13 @@
 
 import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
-from chunkfs.errors import SourceError, UnlistableError
+from chunkfs.errors import AccessDeniedError, SourceError, UnlistableError
+from chunkfs.formats.leftovers import real_name, unfinished
+from chunkfs.formats.sample import first_children
 from chunkfs.formats.wkw.cube import read_header
 from chunkfs.formats.wkw.header import Header
 from chunkfs.grid import Box, Vector, parse_index
@@ -15,8 +19,21 @@ EVERYWHERE = Box.of((1 << 62,) * 3)
 
 _NAMES = (("x", ".wkw"), ("y", ""), ("z", ""))
 _SAMPLE_SIZE = 4
-# Folders of any size and format are looked into. A layer has few children, and a mag shows itself in the first few.
-_NAMES_TO_CONSIDER = 200
+_FILES_TO_CHECK = 256  # for leftovers, when a mag is opened
+
+# What a folder holds: each index, with the temporary file that stands for it if a copy has left nothing else.
+_Indices = dict[int, str | None]
+
+
+class Found(NamedTuple):
+    position: Vector  # x first
+    unfinished: SourceError | None  # if a copy has left only a temporary file
+
+
+class _Leftovers(dict[int, str]):
+    @property
+    def nbytes(self) -> int:
+        return 200 * len(self)
 
 
 def index_in(name: str, axis: int) -> int | None:
@@ -26,8 +43,8 @@ def index_in(name: str, axis: int) -> int | None:
     return None
 
 
-def file_at(folder: Place, x: int, y: int, z: int) -> Place:
-    return folder / f"z{z}/y{y}/x{x}.wkw"
+def path_of(x: int, y: int, z: int) -> str:
+    return f"z{z}/y{y}/x{x}.wkw"
 
 
 def position_of(file: Place) -> Vector | None:
@@ -38,8 +55,8 @@ def position_of(file: Place) -> Vector | None:
 
 
 def first_subfolders(folder: Place) -> list[str]:
-    children = itertools.islice(folder.list(), _NAMES_TO_CONSIDER)
-    return [name for name, is_folder in children if is_folder is not False]
+    """A layer has few children, and a mag shows itself in the first few."""
+    return [name for name, is_folder in first_children(folder) if is_folder is not False]
 
 
 def has_rows(folder: Place, subfolders: list[str]) -> bool:
@@ -49,8 +66,8 @@ def has_rows(folder: Place, subfolders: list[str]) -> bool:
     return any(index_in(name, 1) is not None for name in rows)
 
 
-def walk(folder: Place, within: Box = EVERYWHERE) -> Iterator[Vector | SourceError]:
-    """The position, x first, of each file. A folder that cannot be listed yields its error."""
+def walk(folder: Place, within: Box = EVERYWHERE) -> Iterator[Found | SourceError]:
+    """Each file. A folder that cannot be listed yields its error."""
     planes = _indices(folder, 2, within)
     if isinstance(planes, SourceError):
         yield planes
@@ -60,45 +77,91 @@ def walk(folder: Place, within: Box = EVERYWHERE) -> Iterator[Vector | SourceErr
             yield rows
             continue
         for y, row in zip(rows, _each(folder, [f"z{z}/y{y}" for y in rows], 0, within), strict=True):
-            yield from [row] if isinstance(row, SourceError) else [(x, y, z) for x in row]
+            if isinstance(row, SourceError):
+                yield row
+                continue
+            for x, leftover in row.items():
+                yield Found((x, y, z), unfinished(folder / f"z{z}/y{y}", leftover) if leftover else None)
 
 
-def hull(folder: Place) -> Box:
-    """The smallest box, in whole files, around all that exist."""
+def bounding_box(folder: Place) -> Box:
+    """In whole files, of all that exist."""
     low, high = EVERYWHERE.stop, EVERYWHERE.start
-    for position in walk(folder):
-        if isinstance(position, SourceError):
-            raise position
-        low, high = tuple(map(min, low, position)), tuple(map(max, high, position))
+    for found in walk(folder):
+        if isinstance(found, SourceError):
+            raise found
+        low, high = tuple(map(min, low, found.position)), tuple(map(max, high, found.position))
     return Box.of((0, 0, 0)) if low == EVERYWHERE.stop else Box(low, tuple([index + 1 for index in high]))
+
+
+def check_not_unfinished(folder: Place, x: int, y: int, z: int) -> None:
+    """For a file that is missing: raises if a copy has left it under a temporary name."""
+    row = folder / f"z{z}/y{y}"
+    if leftover := row.recent("leftovers", _leftovers, row).get(x):
+        raise unfinished(row, leftover)
+
+
+def unfinished_warnings(folder: Place) -> list[str]:
+    """Of the first file that a copy has left under a temporary name, if the first few folders show one."""
+    with suppress(SourceError):
+        for found in itertools.islice(walk(folder), _FILES_TO_CHECK):
+            if isinstance(found, Found) and found.unfinished:
+                return [str(found.unfinished)]
+    return []
 
 
 def sample_headers(folder: Place) -> list[Header | SourceError]:
     """Those of the first few data files."""
     headers: list[Header | SourceError] = []
-    for position in itertools.islice(walk(folder), _SAMPLE_SIZE):
+    for found in itertools.islice(walk(folder), _SAMPLE_SIZE):
         try:
-            if isinstance(position, SourceError):
-                headers.append(position)
-            elif file := file_at(folder, *position).file():
+            if isinstance(found, SourceError):
+                headers.append(found)
+            elif found.unfinished:
+                headers.append(found.unfinished)
+            elif file := folder.stored_file(path_of(*found.position)):
                 headers.append(read_header(file))
         except SourceError as error:
-            headers.append(error)
+            headers.append(error.detached())
     return headers
 
 
-def _each(folder: Place, paths: list[str], axis: int, within: Box) -> Iterator[list[int] | SourceError]:
+def header_at(folder: Place, voxel_xyz: Vector) -> Header | None:
+    """That of the file that holds a voxel, found with no listing by trying each usual side of a file."""
+    positions = {tuple([index >> bits for index in voxel_xyz]) for bits in range(3, 13)}
+    files = folder.store.map(lambda position: (folder / path_of(*position)).file(), sorted(positions))
+    return next((read_header(file) for file in files if file), None)
+
+
+def _leftovers(row: Place) -> _Leftovers:
+    try:
+        return _Leftovers({x: leftover for x, leftover in _list(row, 0).items() if leftover})
+    except (UnlistableError, AccessDeniedError):
+        return _Leftovers()
+
+
+def _each(folder: Place, paths: list[str], axis: int, within: Box) -> Iterator[_Indices | SourceError]:
     return folder.store.map(partial(_indices, axis=axis, within=within), [folder / path for path in paths])
 
 
-def _indices(folder: Place, axis: int, within: Box) -> list[int] | SourceError:
+def _indices(folder: Place, axis: int, within: Box) -> _Indices | SourceError:
     start, stop = within.start[axis], within.stop[axis]
     if axis and stop - start == 1:
-        return [start]  # listing what lies below tells as much
+        return {start: None}  # listing what lies below tells as much
     try:
-        found = [index_in(child.name, axis) for child in folder.list()]
+        found = _list(folder, axis)
     except UnlistableError:
         raise
     except SourceError as error:
-        return error
-    return sorted(index for index in found if index is not None and start <= index < stop)
+        return error.detached()
+    return {index: found[index] for index in sorted(found) if start <= index < stop}
+
+
+def _list(folder: Place, axis: int) -> _Indices:
+    found: _Indices = {}
+    for name, _ in folder.list():
+        if (index := index_in(name, axis)) is not None:
+            found[index] = None
+        elif axis == 0 and (index := index_in(real_name(name) or "", axis)) is not None:
+            found.setdefault(index, name)
+    return found

@@ -2,7 +2,7 @@
 
 import struct
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,7 +13,9 @@ MAGIC = b"WKW"
 VERSION = 1
 HEADER_BYTES = 16
 
-_ENCODINGS = dict(enumerate(["raw", "lz4", "lz4hc"], 1))
+BlockType = Literal["raw", "lz4", "lz4hc"]
+
+_ENCODINGS: dict[int, BlockType] = {1: "raw", 2: "lz4", 3: "lz4hc"}
 _VOXEL_TYPES = dict(enumerate(["<u1", "<u2", "<u4", "<u8", "<f4", "<f8", "<i1", "<i2", "<i4", "<i8"], 1))
 
 
@@ -21,7 +23,7 @@ _VOXEL_TYPES = dict(enumerate(["<u1", "<u2", "<u4", "<u8", "<f4", "<f8", "<i1", 
 class Header:
     block_side: int  # in voxels
     file_side: int  # in voxels
-    encoding: str
+    encoding: BlockType
     dtype: np.dtype[Any]
     channels: int
     data_offset: int
@@ -40,7 +42,7 @@ class Header:
         return HEADER_BYTES + (0 if self.encoding == "raw" else 8 * self.blocks_per_side**3)
 
     @property
-    def layout(self) -> str:
+    def content(self) -> str:
         """What the files of one mag must have in common, in words. Block side and encoding may differ."""
         return f"{self.file_side}^3 voxels of {self.channels} x {self.dtype.name}"
 

@@ -6,15 +6,19 @@ from collections.abc import Iterable
 from dataclasses import replace
 from operator import truediv
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from chunkfs.errors import SourceError, UnlistableError, blame
 from chunkfs.formats.nodes import Level, Pyramid
+from chunkfs.formats.unreadable import UnreadableVolume
 from chunkfs.formats.wkw import files
 from chunkfs.formats.wkw.cube import read_header
 from chunkfs.formats.wkw.header import Header
 from chunkfs.formats.wkw.volume import AXES, WkwVolume
 from chunkfs.grid import Box, Vector
-from chunkfs.storage import File, Place
+from chunkfs.storage import File, Place, Store
+
+_boxes_shown: WeakKeyDictionary[Store, dict[str, Box]] = WeakKeyDictionary()
 
 
 class Mag(NamedTuple):
@@ -45,16 +49,13 @@ def finest_first(mags: Iterable[Mag]) -> list[Mag]:
 
 
 def open_mag(folder: Place, box_xyz: Box | None = None) -> Level | None:
-    """The WKW files in `folder`, if it has any. Without a box, the level covers their hull."""
+    """The WKW files in `folder`, if it has any. Without a box, the level covers the bounding box of the files."""
     header_file = (folder / files.HEADER_FILE).file()
-    header = read_header(header_file) if header_file else _header_of_data(folder)
+    header = read_header(header_file) if header_file else _header_of_data(folder, box_xyz)
     if header is None:
         return None
     if box_xyz is None:
-        try:
-            box_xyz = _in_voxels(folder.recent("hull", files.hull, folder), header)
-        except UnlistableError:
-            raise needs_listing(folder) from None
+        box_xyz = _in_voxels(_bounding_box(folder), header)
     stat = header_file.stat if header_file else folder.stat()
     with blame(header_file or folder):
         return _level(WkwVolume.of(folder, header, box_xyz.stop), box_xyz, stat.mtime if stat else 0.0)
@@ -74,14 +75,40 @@ def open_layer(folder: Place, names: dict[Mag, str]) -> Pyramid | None:
     places = [folder / names[mag] for mag in mags]
     if not any(folder.store.map(seems_to_be_mag, places)):
         return None
-    opened = dict(zip(mags, folder.store.map(open_mag, places), strict=True))
-    found = {mag: level for mag, level in opened.items() if level}
-    if not found:
+    opened = dict(zip(mags, folder.store.map(_try_mag, places), strict=True))
+    readable = {mag: level for mag, level in opened.items() if isinstance(level, Level)}
+    errors = [error for error in opened.values() if isinstance(error, SourceError)]
+    if not readable:
+        if errors:
+            raise errors[0]
         return None
-    finest = next(iter(found))  # a mag is no voxel size, so only the ratios count
-    levels = tuple([replace(level, scale=(*map(truediv, mag, finest), 1.0)) for mag, level in found.items()])
-    warnings = [f"mag {names[mag]} holds no WKW files and is left out" for mag, level in opened.items() if not level]
-    return Pyramid(levels=levels, warnings=tuple(warnings))
+    like_mag, like = next(iter(readable.items()))
+    finest = next(mag for mag in mags if opened[mag])  # a mag is no voxel size, so only the ratios count
+    levels, warnings = [], list(map(str, errors))
+    for (mag, level), place in zip(opened.items(), places, strict=True):
+        if level is None:
+            warnings.append(f"mag {names[mag]} holds no WKW files and is left out")
+            continue
+        if isinstance(level, SourceError):
+            level = replace(stand_in(level, mag, like, like_mag), name=names[mag])
+        else:
+            warnings += files.unfinished_warnings(place)
+        levels.append(replace(level, scale=(*map(truediv, mag, finest), 1.0)))
+    return Pyramid(levels=tuple(levels), warnings=tuple(warnings))
+
+
+def stand_in(error: SourceError, mag: Mag, like: Level, like_mag: Mag, box_xyz: Box | None = None) -> Level:
+    """A mag that cannot be read keeps its place. Unless it has a box, it covers the same space as the level `like`."""
+    axes = like.axes or ()
+    start, stop = map(list, like.extent or Box.of(like.volume.shape))
+    for axis, name in enumerate("xyz"):
+        if name in axes:
+            at = axes.index(name)
+            scaled = start[at] * like_mag[axis] // mag[axis], -(-stop[at] * like_mag[axis] // mag[axis])
+            start[at], stop[at] = (box_xyz.start[axis], box_xyz.stop[axis]) if box_xyz else scaled
+    origin = tuple([min(0, at) for at in start])
+    volume = UnreadableVolume.of(error, Box(origin, tuple(stop)).shape, like.volume.chunk_shape, like.volume.dtype)
+    return replace(like, volume=volume, origin=origin, extent=Box(tuple(start), tuple(stop)))
 
 
 def needs_listing(folder: Place) -> SourceError:
@@ -96,17 +123,37 @@ def seems_to_be_mag(folder: Place) -> bool:
         return False
 
 
-def _header_of_data(folder: Place) -> Header | None:
-    """Partial copies lose header.wkw, but every data file has the same fields. The most common layout wins."""
+def _try_mag(folder: Place) -> Level | SourceError | None:
+    try:
+        return open_mag(folder)
+    except SourceError as error:
+        return error.detached()
+
+
+def _bounding_box(folder: Place) -> Box:
+    """It never shrinks while the source is open: the loss of a file at the edge would move all the other voxels."""
+    try:
+        box = folder.recent("bounding box", files.bounding_box, folder)
+    except UnlistableError:
+        raise needs_listing(folder) from None
+    boxes = _boxes_shown.setdefault(folder.store, {})
+    if (shown := boxes.get(folder.key)) and shown.size:
+        box = Box(tuple(map(min, box.start, shown.start)), tuple(map(max, box.stop, shown.stop))) if box.size else shown
+    boxes[folder.key] = box
+    return box
+
+
+def _header_of_data(folder: Place, box_xyz: Box | None) -> Header | None:
+    """Annotations and partial copies lack header.wkw, but every data file has the same fields. The majority wins."""
     try:
         sample = files.sample_headers(folder) if files.has_rows(folder, files.first_subfolders(folder)) else []
     except UnlistableError:
-        return None
+        return files.header_at(folder, box_xyz.start) if box_xyz else None
     headers = [header for header in sample if isinstance(header, Header)]
     if not headers and sample and isinstance(sample[0], SourceError):
         raise sample[0]
-    layouts = [header.layout for header in headers]
-    return max(headers, key=lambda header: layouts.count(header.layout), default=None)
+    contents = [header.content for header in headers]
+    return max(headers, key=lambda header: contents.count(header.content), default=None)
 
 
 def _in_voxels(box: Box, header: Header) -> Box:

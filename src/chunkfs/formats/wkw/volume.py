@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from chunkfs.codecs import Bytes
 from chunkfs.errors import SourceChangedError, SourceError, UnlistableError, as_source_error
+from chunkfs.formats.raw import read_raw
 from chunkfs.formats.volume import Location, Volume
 from chunkfs.formats.wkw import files
 from chunkfs.formats.wkw.cube import Cube, read_cube
@@ -65,17 +66,30 @@ class WkwVolume(Volume):
             data = _expand(data, self._block_bytes)
         return np.ndarray(self.chunk_shape, self.dtype, data, 0, self._strides)
 
+    @property
+    def part_shape(self) -> Vector | None:
+        return (1, 1, 1, 1) if self.header.encoding == "raw" else None
+
+    def read_part(self, cell: Cell, location: Location, part: Box) -> NDArray[Any] | None:
+        """`locate` has checked that the file holds the whole block."""
+        if location.detail != "raw":
+            return None
+        return read_raw(location.file, location.start, self.dtype, self._strides, part)
+
     def scan(self, cells: Box) -> Iterator[list[Cell] | SourceError]:
         """Every block of a file exists, so names are enough."""
         if not cells.size:
             return
         side = len(self._morton)
         wanted = Box(cells.start[:3], cells.stop[:3]).cells((side,) * 3)
-        for position in [self.only_file] if self.only_file else files.walk(self.place, wanted):
-            if isinstance(position, SourceError):
-                yield position
+        for found in [files.Found(self.only_file, None)] if self.only_file else files.walk(self.place, wanted):
+            if isinstance(found, SourceError):
+                yield found
                 continue
-            corner = tuple([index * side for index in position])
+            if found.unfinished:
+                yield found.unfinished
+                continue
+            corner = tuple([index * side for index in found.position])
             inside = Box.of((side, side, side, 1)).shift((*corner, 0)).intersect(cells).points()
             while batch := list(itertools.islice(inside, 1 << 15)):  # the usual file in one batch
                 yield batch
@@ -96,7 +110,7 @@ class WkwVolume(Volume):
 
     @cached_property
     def _cube_tag(self) -> str:
-        return self.header.layout
+        return self.header.content
 
     @cached_property
     def _block_bytes(self) -> int:
@@ -108,10 +122,12 @@ class WkwVolume(Volume):
 
     def _file(self, x: int, y: int, z: int) -> File | None:
         if self.only_file is None:
-            file = files.file_at(self.place, x, y, z).file()
-            if file is None and (doubt := self.place.recent(self._cube_tag, self._doubt_about_names)):
+            if file := self.place.stored_file(files.path_of(x, y, z)):
+                return file
+            if doubt := self.place.recent(self._cube_tag, self._doubt_about_names):
                 raise SourceError(doubt, self.place / files.HEADER_FILE)
-            return file
+            files.check_not_unfinished(self.place, x, y, z)
+            return None
         if (x, y, z) != self.only_file:
             return None
         if file := self.place.file():

@@ -1,11 +1,11 @@
-"""What a look into an unsharded scale's folder tells about its layout, and about whether absence can be believed."""
+"""What the first names in an unsharded scale's folder tell about the others, and about whether absence can be believed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from chunkfs.errors import SourceError
-from chunkfs.formats.precomputed.files import Sample, list_names, sample_names
-from chunkfs.formats.precomputed.names import LAYOUTS, RANGE_NAME, Layout, Naming
+from chunkfs.formats.precomputed.files import Sample, list_names, real_data_name, sample_names
+from chunkfs.formats.precomputed.names import RANGE_NAME, SPELLINGS, Naming, Spelling
 from chunkfs.grid import Box, Cell
 from chunkfs.storage import Place
 
@@ -13,16 +13,18 @@ _MAX_NESTED_FOLDERS = 4  # each costs a listing
 
 
 @dataclass(frozen=True, kw_only=True)
-class Survey:
-    seen: tuple[Layout, ...]  # in the order of LAYOUTS
-    possible: tuple[Layout, ...]  # those that the listing does not rule out
+class Listing:
+    seen: tuple[Spelling, ...]  # in the order of SPELLINGS
+    possible: tuple[Spelling, ...]  # those that the listing does not rule out
     own: int  # how many files are on this grid and no other
     strays: tuple[tuple[str, Box], ...]  # named like chunks but for no cell, with the cells that they overlap
     misfit: str | None  # one of the files, if none is a chunk
+    leftovers: Mapping[Cell, str]  # the temporary files of a copy
+    has_files: bool | None  # None if the folder cannot be listed
 
     @property
     def nbytes(self) -> int:
-        return 500 * len(self.strays)
+        return 500 * (len(self.strays) + len(self.leftovers))
 
     def stray_for(self, cell: Cell) -> str | None:
         """A file that suggests that the cell is stored under a name other than its own."""
@@ -31,24 +33,30 @@ class Survey:
         return self.misfit or next((name for name, cells in self.strays if cells.holds(cell)), None)
 
 
-def take_survey(folder: Place, naming: Naming, copies: tuple[Naming, ...]) -> Survey:
+def list_scale(folder: Place, naming: Naming, copies: tuple[Naming, ...]) -> Listing:
     """`copies` are the other grids that `info` declares, whose files share the folder."""
     sample = _sample_paths(folder)
     seen, own, explained, strays = set(), 0, False, []
+    leftovers = {}
     for path in sample.names:
-        parsed, is_copy = naming.parse(path), any(copy.parse(path) for copy in copies)
+        real = real_data_name(path) or path
+        parsed, is_copy = naming.parse(real), any(copy.parse(real) for copy in copies)
         explained |= bool(parsed) or is_copy
-        if parsed:
+        if parsed and real != path:
+            leftovers[parsed[0]] = path
+        elif parsed:
             seen.add(parsed[1])
             own += not is_copy
-        elif not is_copy and (cells := naming.touched(path)):
+        elif not is_copy and (cells := naming.touched(real)):
             strays.append((path, cells))
-    return Survey(
-        seen=tuple(layout for layout in LAYOUTS if layout in seen),
-        possible=tuple(layout for layout in LAYOUTS if layout in seen or not sample.is_complete),
+    return Listing(
+        seen=tuple(spelling for spelling in SPELLINGS if spelling in seen),
+        possible=tuple(spelling for spelling in SPELLINGS if spelling in seen or not sample.is_complete),
         own=own,
         strays=tuple(strays),
         misfit=None if explained else min(sample.names, default=None),
+        leftovers=leftovers,
+        has_files=sample.has_files,
     )
 
 
@@ -65,7 +73,7 @@ def walk_paths(folder: Place, depth: int = 0) -> Iterator[str | SourceError]:
                 for path in walk_paths(folder / name, depth + 1):
                     yield path if isinstance(path, SourceError) else f"{name}/{path}"
             except SourceError as error:
-                yield error
+                yield error.detached()
         else:
             yield name
 

@@ -10,9 +10,10 @@ from chunkfs.codecs import Bytes
 from chunkfs.errors import SourceError
 from chunkfs.formats.precomputed.encodings import Encoding
 from chunkfs.formats.precomputed.morton import MortonGrid
-from chunkfs.formats.precomputed.shards import Shards
+from chunkfs.formats.precomputed.sharding.kvstore import Shards
 from chunkfs.formats.volume import Location, Volume
-from chunkfs.grid import Box, Cell
+from chunkfs.grid import Box, Cell, Vector
+from chunkfs.storage.ranges import Span
 
 _FEW_CELLS = 4096  # up to here, working out the minishards of a box is cheaper than reading them all
 
@@ -30,9 +31,19 @@ class ShardedVolume(Volume):
     def decode(self, cell: Cell, location: Location, data: Bytes) -> NDArray[Any]:
         compression = "gzip" if self.shards.sharding.data_encoding == "gzip" else None
         try:
-            return self.encoding.decode(data, compression, self.box(cell).shape, self.dtype)
+            return self.encoding.decode(data, compression, self.box(cell).shape, self.dtype, self.preferred_order)
         except SourceError as error:
             raise SourceError(f"key {self.morton.key(cell)}: {error.cause}") from error
+
+    @property
+    def part_shape(self) -> Vector | None:
+        return (1, 1, 1, 1) if self.encoding.name == self.shards.sharding.data_encoding == "raw" else None
+
+    def read_part(self, cell: Cell, location: Location, part: Box) -> NDArray[Any] | None:
+        if self.part_shape is None or location.stop is None:
+            return None
+        span = Span(location.file, location.start, location.stop)
+        return self.encoding.read_part(span, self.box(cell).shape, self.dtype, part)
 
     def scan(self, cells: Box) -> Iterator[list[Cell] | SourceError]:
         cells = cells.intersect(self.grid)

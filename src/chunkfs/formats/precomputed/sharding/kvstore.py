@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkfs.errors import AccessDeniedError, SourceError, UnlistableError
-from chunkfs.formats.precomputed.files import Sample, sample_names
+from chunkfs.errors import AccessDeniedError, SourceError, UnlistableError, blame
+from chunkfs.formats.leftovers import unfinished
+from chunkfs.formats.precomputed.files import real_data_name, recent_sample
 from chunkfs.formats.precomputed.morton import MortonGrid
-from chunkfs.formats.precomputed.shard import Shard
-from chunkfs.formats.precomputed.sharding import Sharding
+from chunkfs.formats.precomputed.sharding.file import Shard
+from chunkfs.formats.precomputed.sharding.spec import Sharding
 from chunkfs.storage import Place
 from chunkfs.storage.ranges import Span
 
@@ -35,7 +36,7 @@ class Shards(NamedTuple):
     def open(self, number: int) -> Shard | None:
         stem = self.sharding.stem(number)
         try:
-            file = (self.folder / f"{stem}.shard").file()
+            file = self.folder.stored_file(f"{stem}.shard")
         except AccessDeniedError:  # which is how a bucket without listing says "absent"
             if pair := self._open_pair(number):
                 return pair
@@ -48,20 +49,26 @@ class Shards(NamedTuple):
         """The keys of each minishard, or why it cannot be read. `near` limits the walk to those keys' minishards."""
         if near is not None:
             return self._keys_at(sorted(set(map(self.sharding.address, near))))
-        return self.scan_shards(self.numbers())
+        numbers, lost = self.census()
+        return itertools.chain(lost.values(), self.scan_shards(numbers))
 
     def scan_shards(self, numbers: Iterable[int]) -> Iterator[NDArray[np.uint64] | SourceError]:
         return self._keys_at(itertools.chain.from_iterable(self.folder.store.map(self._occupied, numbers)))
 
-    def numbers(self) -> Iterable[int]:
-        """The shards that may exist."""
+    def census(self) -> tuple[Iterable[int], dict[int, SourceError]]:
+        """The shards that may exist, and those of which a copy has left only a temporary file."""
+        found, leftovers = set(), {}
         try:
-            found = {self.number_of(child.name) for child in self.folder.list()}
+            for name, _ in self.folder.list():
+                if (number := self.number_of(name)) is not None:
+                    found.add(number)
+                elif (number := self.number_of(real_data_name(name) or "")) is not None:
+                    leftovers[number] = name
         except (UnlistableError, AccessDeniedError):
             if self.sharding.shard_bits > _MAX_PROBED_SHARD_BITS:
                 raise
-            return range(1 << self.sharding.shard_bits)
-        return sorted(number for number in found if number is not None)
+            return range(1 << self.sharding.shard_bits), {}
+        return sorted(found), {at: unfinished(self.folder, leftovers[at]) for at in sorted(leftovers.keys() - found)}
 
     def number_of(self, name: str) -> int | None:
         """The shard that a file of this name belongs to."""
@@ -72,16 +79,23 @@ class Shards(NamedTuple):
 
     def mismatch(self) -> SourceError | None:
         """Why the folder does not look like this store at all, if it does not."""
-        names = self._sample().names
+        names = self._names()
         if any(self.number_of(name) is not None for name in names):
             return None
         if self.grid is None:  # such stores keep unrelated files beside their shards, but none named like a key
             names = tuple(name for name in names if name.partition(".")[0].isdigit())
         return self._unexpected(min(names)) if names else None
 
+    def unfinished(self) -> SourceError | None:
+        """One of the shards of which a copy has left only a temporary file."""
+        for real, leftover in recent_sample(self.folder).leftovers.items():
+            if self.number_of(real) is not None and not (self.folder / real).is_file():
+                return unfinished(self.folder, leftover)
+        return None
+
     def doubt(self) -> SourceError | None:
         """Why a missing shard would not prove that its keys are absent."""
-        for name in self._sample().names:
+        for name in self._names():
             match = SHARD_NAME.match(name)
             if match and match[2] == "shard" and self.number_of(match[0]) is None:
                 return self._unexpected(name)
@@ -93,26 +107,33 @@ class Shards(NamedTuple):
         if error := self.doubt():
             raise error
         expected = f"{self.sharding.stem(number)}.shard"
-        for name in self._sample().names:
-            if name.startswith(expected) and name != expected:  # compressed, or still being downloaded
+        sample = recent_sample(self.folder)
+        for real, leftover in sample.leftovers.items():
+            if self.number_of(real) == number:
+                raise unfinished(self.folder, leftover)
+        for name in sample.names:
+            if name.startswith(expected) and name != expected:  # compressed, for one
                 raise SourceError(f"is missing, though there is a {name}", self.folder / expected)
         return None
 
     def _open_pair(self, number: int) -> Shard | None:
-        places = [self.folder / f"{self.sharding.stem(number)}.{extension}" for extension in ("index", "data")]
-        index, data = (place.file() for place in places)
+        names = [f"{self.sharding.stem(number)}.{extension}" for extension in ("index", "data")]
+        index, data = map(self.folder.stored_file, names)
         if index and data:
             return Shard(index, data, number, self.sharding, self.grid)
         if index or data:
-            raise SourceError("is missing, though the other half of its shard is there", places[index is not None])
+            raise SourceError(
+                "is missing, though the other half of its shard is there", self.folder / names[index is not None]
+            )
         return None
 
     def _occupied(self, number: int) -> list[tuple[int, int] | SourceError]:
         try:
-            shard = self.open(number)
-            return [(number, minishard) for minishard in shard.occupied()] if shard else []
+            with blame(self.folder):
+                shard = self.open(number)
+                return [(number, minishard) for minishard in shard.occupied()] if shard else []
         except SourceError as error:
-            return [SourceError(error.cause, self.folder) if error.where is None else error]
+            return [error.detached()]
 
     def _keys_at(
         self, addresses: Iterable[tuple[int, int] | SourceError]
@@ -124,7 +145,7 @@ class Shards(NamedTuple):
                 shard = self.open(address[0])
                 return shard.minishard(address[1]).keys if shard else None
             except SourceError as error:
-                return error
+                return error.detached()
 
         last_error = None
         for found in self.folder.store.map(keys, addresses):
@@ -135,8 +156,9 @@ class Shards(NamedTuple):
             elif found is not None and len(found):
                 yield found
 
-    def _sample(self) -> Sample:
-        return self.folder.recent("sample", sample_names, self.folder)
+    def _names(self) -> tuple[str, ...]:
+        """The first few, as they will be once any copy has finished."""
+        return tuple([real_data_name(name) or name for name in recent_sample(self.folder).names])
 
     def _unexpected(self, name: str) -> SourceError:
         first, last = self.sharding.stem(0), self.sharding.stem((1 << self.sharding.shard_bits) - 1)

@@ -1,1 +1,0 @@
-from chunkfs.codecs.sandbox.decoders import DECODERS as DECODERS

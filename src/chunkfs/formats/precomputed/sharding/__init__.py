@@ -1,0 +1,1 @@
+"""The sharded format, in layers: `spec` has no I/O, `file` is one shard, `kvstore` a folder, `volume` a scale."""
