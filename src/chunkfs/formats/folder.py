@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
-from chunkfs.errors import SourceError, UnlistableError
+from chunkfs.errors import SourceError
 from chunkfs.formats.nodes import Group, Node, Opener, Unopened
 from chunkfs.formats.orphans import CHUNK_STEP, lost_group_metadata, lost_metadata
 from chunkfs.storage import Child, Place, Presence
@@ -110,14 +110,6 @@ def folders_above(place: Place, most: int) -> list[Place]:
         place = place.parent
         folders.append(place)
     return folders
-
-
-def has_children(place: Place) -> bool | None:
-    """None if the store has no listings."""
-    try:
-        return next(place.list(), None) is not None
-    except UnlistableError:
-        return None
 
 
 def natural_order(name: str) -> list[str | int]:

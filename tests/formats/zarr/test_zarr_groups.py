@@ -57,7 +57,7 @@ def test_damaged_consolidated_metadata_spoils_only_the_listing(tmp_path, server)
     with chunkfs.open(f"{server.url}/data") as tree:
         with pytest.raises(SourceError, match="zmetadata: is not valid JSON"):
             tree.listdir()
-        with pytest.raises(FileNotFoundError):
+        with pytest.raises(UnlistableError):  # it may be a folder without metadata
             tree.listdir("other")
         np.testing.assert_array_equal(read_tree(tree, "raw"), VOXELS)
 
