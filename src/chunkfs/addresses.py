@@ -1,19 +1,65 @@
-"""SOURCE as people type or paste it. No I/O, and light to import."""
+"""SOURCE as people type or paste it. Light to import."""
 
 import os
 import re
+from urllib.parse import unquote
 
 from chunkfs.errors import OptionError
 
+ZIP_STEP = "|zip:"  # all that is left of Neuroglancer's steps: what follows it is a path inside the archive
+
+_OLD_PREFIX = re.compile(r"^((precomputed|n5|zarr[23]?)://)+")
+_STEP = re.compile(r"\|(neuroglancer-precomputed|n5|zarr[23]?|zip|auto)(?::|$|(?=\|))")
+
 
 def normalise_source(source: str | bytes | os.PathLike[str]) -> str:
-    """A URL or an absolute path, without Neuroglancer's format prefix: formats are recognised by content."""
-    text = re.sub(r"^(precomputed|n5|zarr[23]?)://", "", os.fsdecode(source))
-    text = re.sub(r"^file://(localhost(?=/))?", "", text)
-    if not text:
+    """A URL or an absolute path, which this function leaves as it is. A path that exists is always taken literally."""
+    text = _OLD_PREFIX.sub("", os.fsdecode(source))
+    path = re.sub(r"^file://(localhost(?=/))?", "", text)
+    if not path:
         raise OptionError("SOURCE is empty")
-    return text if is_url(text) or os.path.isabs(text) else os.path.join(os.getcwd(), text)
+    if is_url(path):
+        return normalise_url(path)
+    if not os.path.lexists(path):
+        plain = _without_steps(path)
+        path = _unescape(plain) if text != path and not os.path.lexists(plain) else plain
+        path = path if os.path.lexists(path) else os.path.expanduser(path)
+    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+
+
+def normalise_url(url: str) -> str:
+    """Without what Neuroglancer adds to name a format, since formats are recognised by content."""
+    url = re.sub(r"^gs\+ngauth\+https?://[^/]*/", "gs+xml://", _OLD_PREFIX.sub("", url))
+    is_literal = re.match("(s3|gc?s)://", url, re.IGNORECASE) is not None
+    plain = _without_steps(url, has_query=not is_literal)
+    if plain != url and is_literal and "%" in plain:
+        return plain.replace("://", "+xml://", 1)  # Neuroglancer escapes keys, and this scheme says so
+    return plain
 
 
 def is_url(source: str) -> bool:
     return re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", source) is not None
+
+
+def split_zip(source: str) -> tuple[str, str]:
+    """The archive and the path inside it; or `source` and nothing."""
+    archive, _, inner = source.rpartition(ZIP_STEP)
+    return (archive, _unescape(inner)) if archive and inner and not os.path.lexists(source) else (source, "")
+
+
+def _without_steps(text: str, has_query: bool = False) -> str:
+    """`a/|n5:b` is `a/b`, and `a.zip|zip:b/|zarr:c` is `a.zip|zip:b/c`."""
+    outer, *steps = _STEP.split(text)
+    paths = [""]  # below `outer`, and then inside each archive
+    for name, path in zip(steps[::2], steps[1::2], strict=True):
+        if name == "zip":
+            paths.append("")
+        paths[-1] = "/".join(filter(None, (paths[-1], re.split("[?#]", path)[0].strip("/"))))
+    if paths[0]:
+        folder, mark, query = outer.partition("?") if has_query else (outer, "", "")
+        outer = f"{folder.rstrip('/')}/{paths[0]}{mark}{query}"
+    return ZIP_STEP.join((outer, *filter(None, paths[1:])))
+
+
+def _unescape(text: str) -> str:
+    return unquote(text, errors="surrogateescape")

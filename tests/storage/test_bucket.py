@@ -2,19 +2,22 @@
 
 import gzip
 import json
-import os
+import multiprocessing
+import re
 import sys
+from datetime import UTC, datetime, timedelta
 from urllib.parse import parse_qs, parse_qsl, quote
 
 import pytest
 import urllib3
-from botocore.auth import S3SigV4QueryAuth
+from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from chunkfs.errors import AccessDeniedError, OptionError, SourceChangedError, SourceError, UnlistableError
+from chunkfs.storage import Presence
 from chunkfs.storage.bucket import ENDPOINTS
 from support.servers import S3, faulty_server
 
@@ -141,7 +144,7 @@ def test_the_region_of_a_bucket_is_learnt_once(faulty, connect, tmp_path, monkey
     faulty.fault = lambda exchange: exchange.path.startswith("/eu-south-1/") or exchange.answer(*refusal)
     assert (connect("s3://bucket", signed=signed) / "file").file().read(5, 9) == DATA[5:9]
     assert [each.path.split("/")[1] for each in faulty.log] == ["us-east-1", *["eu-south-1"] * 3]
-    assert ("eu-south-1" in faulty.log[-1].query) == signed
+    assert ("/eu-south-1/s3/" in faulty.log[-1].asked.get("Authorization", "")) == signed
 
 
 def test_google_may_decompress_or_not_and_its_generation_tells_versions_apart(faulty, connect):
@@ -166,15 +169,29 @@ def test_google_may_decompress_or_not_and_its_generation_tells_versions_apart(fa
 @pytest.mark.parametrize("name", ["file", "a b+c", "100%41", "größe", "a:b=c~*(1)"])
 def test_signatures_are_those_that_botocore_computes(faulty, connect, name):
     """The S3 server of these tests checks only that there is one."""
-    (connect("s3://bucket", endpoint=faulty.url, signed=True) / name).stat()
-    arrived = faulty.log[0]
-    query = dict(parse_qsl(arrived.query))
-    signature = query.pop("X-Amz-Signature")
-    request = AWSRequest(arrived.method, f"http://{arrived.asked['Host']}{quote(arrived.path)}", params=query)
-    request.context["timestamp"] = query["X-Amz-Date"]
-    signer = S3SigV4QueryAuth(Credentials(S3.KEY, S3.SECRET), "s3", "us-east-1")
-    assert arrived.path == f"/bucket/{name}"
-    assert signature == signer.signature(signer.string_to_sign(request, signer.canonical_request(request)), request)
+    faulty.fault = lambda exchange: exchange.query and exchange.answer(200, page())
+    assert (connect("s3://bucket", endpoint=faulty.url, requester_pays=True) / name / "x").presence() is Presence.ABSENT
+    assert [each.path for each in faulty.log] == [f"/bucket/{name}/x", "/bucket"]
+    for arrived in faulty.log:
+        names, signature = re.search("SignedHeaders=(.*), Signature=(.*)", arrived.asked["Authorization"]).groups()
+        assert "x-amz-request-payer" in names
+        url, headers = f"{faulty.url}{quote(arrived.path)}", {name: arrived.asked[name] for name in names.split(";")}
+        request = AWSRequest(arrived.method, url, headers, params=dict(parse_qsl(arrived.query)))
+        request.context["timestamp"] = arrived.asked["X-Amz-Date"]
+        signer = S3SigV4Auth(Credentials(S3.KEY, S3.SECRET), "s3", "us-east-1")
+        text = signer.string_to_sign(request, signer.canonical_request(request))
+        assert signature == signer.signature(text, request)
+
+
+def test_signing_costs_no_request_and_presence_lists_only_a_few_keys(faulty, connect):
+    faulty.fault = lambda exchange: exchange.query and exchange.answer(200, page("scale/0", more=" "))
+    logs = []
+    for signed in (False, True):
+        faulty.log.clear()
+        assert (connect("s3://bucket", endpoint=faulty.url, signed=signed) / "scale").presence() is Presence.FOLDER
+        logs.append([(each.method, each.path, parse_qs(each.query).get("max-keys")) for each in faulty.log])
+        assert "x-amz-request-payer" not in faulty.log[0].asked
+    assert logs == [[("GET", "/bucket/scale", None), ("GET", "/bucket", ["8"])]] * 2
 
 
 def test_credentials_are_sent_only_with_signed(s3, faulty, connect):
@@ -190,36 +207,79 @@ def test_credentials_are_sent_only_with_signed(s3, faulty, connect):
 def test_a_profile_serves_where_no_key_is_set_and_none_at_all_is_explained(faulty, connect, tmp_path, monkeypatch):
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-    monkeypatch.setenv("AWS_ENDPOINT_URL", faulty.url)
     with pytest.raises(AccessDeniedError, match=r"s3://bucket/: --signed found no credentials.*AWS_PROFILE"):
-        connect("s3://bucket", signed=True)
-    (tmp_path / "profiles").write_text("[lab]\naws_access_key_id = from-profile\naws_secret_access_key = dummy\n")
-    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "profiles"))
+        connect("s3://bucket", endpoint=faulty.url, signed=True)
+    (tmp_path / "keys").write_text("[lab]\naws_access_key_id = from-profile\naws_secret_access_key = dummy\n")
+    (tmp_path / "config").write_text(f"[profile lab]\nregion = basement\nendpoint_url = {faulty.url}\n")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     monkeypatch.setenv("AWS_PROFILE", "lab")
-    (connect("s3://bucket", signed=True) / "file").stat()
-    assert "X-Amz-Credential=from-profile" in faulty.log[0].query
+    monkeypatch.setitem(sys.modules, "boto3", None)
+    assert (connect("s3://bucket", signed=True) / "file").is_file()
+    assert re.search("Credential=from-profile/[0-9]+/basement/", faulty.log[0].asked["Authorization"])
 
 
-def test_the_machine_is_asked_for_its_role_only_with_signed(faulty, connect, tmp_path, monkeypatch):
+def test_credentials_are_renewed_before_they_end_and_looked_for_only_with_signed(
+    faulty, connect, tmp_path, monkeypatch
+):
+    def issue(key):
+        soon = (datetime.now(UTC) + timedelta(minutes=5)).isoformat()
+        issued = {"Version": 1, "AccessKeyId": key, "SecretAccessKey": "dummy", "SessionToken": key, "Expiration": soon}
+        (tmp_path / "issued").write_text(json.dumps(issued))
+
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-    monkeypatch.setitem(sys.modules, "boto3", None)
-    with faulty_server(tmp_path) as machine:
-        monkeypatch.setenv("AWS_METADATA_ENDPOINT", machine.url)
-        assert (connect("s3://bucket", endpoint=faulty.url) / "file").is_file()
-        assert machine.log == []
-        with pytest.raises(AccessDeniedError, match="--signed found no credentials"):
-            (connect("s3://bucket", endpoint=faulty.url, signed=True) / "file").stat()
-        assert machine.log != []
+    (tmp_path / "config").write_text(f"[default]\ncredential_process = cat {tmp_path}/issued\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    assert (connect("s3://bucket", endpoint=faulty.url) / "file").is_file()  # the process would fail as yet
+    issue("first")
+    file = (connect("s3://bucket", endpoint=faulty.url, signed=True) / "file").file()
+    issue("second")
+    assert file.read(5, 9) == DATA[5:9]
+    assert [each.asked["X-Amz-Security-Token"] for each in faulty.log[-2:]] == ["first", "second"]
 
 
-def test_signing_after_a_fork_is_refused_rather_than_left_to_hang(faulty, connect, monkeypatch):
-    connect("s3://bucket", endpoint=faulty.url, signed=True)
-    child = os.getpid() + 1
-    monkeypatch.setattr(os, "getpid", lambda: child)
-    with pytest.raises(SourceError, match=r's3://bucket/: .* "spawn"'):
-        connect("s3://bucket", endpoint=faulty.url, signed=True)
-    assert (connect("s3://bucket", endpoint=faulty.url) / "file").is_file()
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_signing_survives_a_fork(faulty, connect):
+    def read():
+        assert (connect("s3://bucket", endpoint=faulty.url, signed=True) / "file").file().read(5, 9) == DATA[5:9]
+
+    read()
+    child = multiprocessing.get_context("fork").Process(target=read, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+@both_ways
+def test_a_url_may_name_a_server_and_the_bucket_on_it(s3, connect, signed):
+    bucket = s3.bucket(public=not signed)
+    s3.put(bucket, "my data/a/1", DATA, public=not signed)
+    root = connect(f"s3+{s3.endpoint}/{bucket}", signed=signed)
+    assert (root.presence(), list(root.list())) == (Presence.FOLDER, [("my data", True)])
+    data = connect(f"s3+{s3.endpoint}/{bucket}/my%20data", signed=signed)
+    assert (list((data / "a").list()), (data / "a/1").file().read(5, 9)) == ([("1", False)], DATA[5:9])
+
+
+def test_the_server_that_a_url_names_may_be_the_bucket_itself(faulty, connect):
+    faulty.fault = lambda each: each.path == "/" and each.answer(200, page(parse_qs(each.query)["prefix"][0] + "file"))
+    root = connect(f"s3+{faulty.url}/bucket")
+    assert (list(root.list()), (root / "file").file().read(5, 9)) == ([("file", False)], DATA[5:9])
+
+
+def test_a_buckets_root_and_folder_markers_are_no_files_over_plain_http(s3, connect):
+    bucket = s3.bucket()
+    for key, data in (("data", b""), ("data/s0", b""), ("data/empty.txt", b""), ("data/s0/0", DATA)):
+        s3.put(bucket, key, data)
+    for source, marker in (("", "data"), ("/data/", "s0")):
+        root = connect(f"{s3.endpoint}/{bucket}{source}", ttl=0)
+        assert {root.presence(), (root / marker).presence(), root.presence()} == {Presence.FOLDER}
+    assert (root / "empty.txt").is_file()
+
+
+def test_a_server_that_only_metadata_names_gets_no_signature(faulty, connect, tmp_path):
+    assert connect(tmp_path, signed=True, allow_outside=True).follow(f"s3+{faulty.url}/bucket/file").is_file()
+    assert {each.asked["Authorization"] for each in faulty.log} == {None}
 
 
 def test_a_refused_signature_is_not_quoted(faulty, connect, caplog):
@@ -252,12 +312,17 @@ def test_google_credentials_become_a_token_for_that_server_alone(faulty, connect
         issuer.fault = lambda exchange: exchange.answer(200, b'{"access_token": "dummy-token", "expires_in": 3600}')
         faulty.fault = lambda exchange: exchange.answer(302, headers={"Location": mirror.url + exchange.path})
         assert (connect("gs://bucket", endpoint=faulty.url, signed=True) / "file").file().read(5, 9) == DATA[5:9]
-    assert len(issuer.log) == 2
+        assert len(issuer.log) == 2
+        with pytest.raises(OptionError, match="GOOGLE_CLOUD_PROJECT"):
+            connect("gs://bucket", endpoint=faulty.url, requester_pays=True)
+        monkeypatch.setenv("GOOGLE_CLOUD_PROJECT", "billed")
+        assert (connect("gs://bucket", endpoint=faulty.url, requester_pays=True) / "file").is_file()
+    assert [each.asked["x-goog-user-project"] for each in (faulty.log[0], faulty.log[-1])] == [None, "billed"]
     assert {each.asked["Authorization"] for each in faulty.log} == {"Bearer dummy-token"}
     assert {each.asked["Authorization"] for each in mirror.log} == {None}
 
 
-@pytest.mark.parametrize(("scheme", "module"), [("s3", "obstore.store"), ("gs", "google.auth")])
+@pytest.mark.parametrize(("scheme", "module"), [("s3", "botocore.session"), ("gs", "google.auth")])
 def test_only_signed_access_needs_the_extra(faulty, connect, monkeypatch, scheme, module):
     monkeypatch.setitem(sys.modules, module, None)
     assert (connect(f"{scheme}://bucket", endpoint=faulty.url) / "file").is_file()

@@ -55,15 +55,16 @@ def test_a_passing_failure_is_retried_and_a_lasting_one_reported(faulty, connect
 
 def test_pauses_grow_vary_and_heed_retry_after_within_a_limit(faulty, connect, monkeypatch):
     root, pauses = connect(faulty.url), []
-    monkeypatch.setattr(root.store._sites.client._closed, "wait", pauses.append)
+    monkeypatch.setattr(root.store._network.client._closed, "wait", pauses.append)
     faulty.fault = lambda exchange: exchange.answer(503)
     outcome((root / "a").stat)
     outcome((root / "b").stat)
     assert len(set(pauses)) == 8
     assert pauses[0] < pauses[2]
     assert pauses[1] < pauses[3]
-    for asked, least in (("2", 2), ("86400", 10)):
-        faulty.fault = lambda exchange, asked=asked: len(pauses) or exchange.answer(429, headers={"Retry-After": asked})
+    for asked, least in (("2", 2), ("86400", 10), ("Sun, 06 Nov 1994 08:49:37 GMT", 7), ("soon", 0)):
+        headers = {"Retry-After": asked, "Date": "Sun, 06 Nov 1994 08:49:30 GMT"}
+        faulty.fault = lambda exchange, headers=headers: len(pauses) or exchange.answer(429, headers=headers)
         pauses.clear()
         (root / asked).stat()
         assert least < pauses[0] < least + 1
@@ -144,7 +145,7 @@ def test_a_redirect_to_a_local_file_or_round_in_a_circle_is_an_error(faulty, con
 
 @pytest.mark.parametrize("fault", ["reset", 500, "echo", "redirect"])
 def test_secrets_appear_in_no_name_error_or_log(faulty, connect, caplog, fault):
-    caplog.set_level(logging.DEBUG)
+    caplog.set_level(logging.DEBUG, "chunkfs")
     faulty.fault = {
         **FAULTS,
         "echo": lambda each: each.answer(403, f"<Code>No</Code>{each.query} {each.asked}".encode()),
@@ -155,6 +156,12 @@ def test_secrets_appear_in_no_name_error_or_log(faulty, connect, caplog, fault):
     shown = f"{place} {place!r} {''.join(traceback.format_exception(error))} {caplog.text}"
     assert f"{faulty.url}/file: " in shown
     assert not [secret for secret in ("hush", "ada:", "pass/word", "%2Fword", LOGIN) if secret in shown]
+
+
+def test_the_host_programs_logging_is_left_alone(faulty, connect, caplog):
+    assert (connect(faulty.url) / "file").is_file()
+    logging.getLogger("urllib3.connectionpool").warning("GET /theirs?page=%d", 2)
+    assert caplog.messages == ["GET /theirs?page=2"]
 
 
 def test_proxy_variables_are_honoured(faulty, connect, monkeypatch):
@@ -193,6 +200,6 @@ def test_a_local_source_imports_no_network_library(tmp_path):
     program = (
         "import sys; from chunkfs import cache, options, storage;"
         "storage.open_source(sys.argv[1], cache.Cache(0), options.AccessOptions()).store.close();"
-        "print({'urllib3', 'ssl', 'http', 'obstore'} & sys.modules.keys())"
+        "print({'urllib3', 'ssl', 'http', 'botocore'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True) == "set()\n"

@@ -4,6 +4,7 @@ import errno
 import gzip
 import json
 import os
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -69,6 +70,24 @@ def test_each_format_reads_and_lists_as_it_does_from_disk(tmp_path, publish, for
         for folder in ("", path, f"{path}/0/0", f"{path}/1/1"):
             assert tree.listdir(folder) == local.listdir(folder)
         np.testing.assert_array_equal(read_tree(tree, path), VOXELS)
+
+
+def test_urls_copied_from_neuroglancer_open(tmp_path, web, s3):
+    write_zarr(tmp_path / "my scans/a", VOXELS, chunk=8, version=2)
+    write_zarr(tmp_path / "my scans/b", VOXELS + 1, chunk=8, version=2)
+    bucket = s3.bucket(tmp_path / "my scans/a")
+    shutil.make_archive(tmp_path / "all", "zip", tmp_path, "my scans")
+    for url in (
+        f"{web}/my%20scans/|zarr2:a/",
+        f"{web}/all.zip|zip:my%20scans/|zarr2:a",
+        f"file://{tmp_path}/my%20scans/a/|zarr2:",
+        f"s3+{s3.endpoint}/{bucket}/|zarr2:",
+        f"{s3.endpoint}/{bucket}",
+    ):
+        with chunkfs.open(url) as tree:
+            np.testing.assert_array_equal(read_tree(tree, ""), VOXELS)
+    with pytest.raises(SourceError, match=r"all\.zip/typo: the zip has no such member"):
+        chunkfs.open(f"{tmp_path}/all.zip|zip:typo")
 
 
 def test_a_bucket_is_mirrored_like_a_folder(tmp_path, s3):

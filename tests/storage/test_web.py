@@ -1,6 +1,8 @@
 """Web servers as they really are: with odd habits, but answering."""
 
+import bz2
 import gzip
+import lzma
 import os
 import random
 import zlib
@@ -20,6 +22,9 @@ COMPRESSORS = {
     "deflate": zlib.compress,
     "br": imagecodecs.brotli_encode,
     "zstd": imagecodecs.zstd_encode,
+    "xz": lzma.compress,
+    "bz2": bz2.compress,
+    "bzip2": bz2.compress,
 }
 
 

@@ -4,13 +4,13 @@ import os
 import threading
 from typing import TYPE_CHECKING
 
-from chunkfs.addresses import is_url
+from chunkfs.addresses import is_url, split_zip
 from chunkfs.cache import Cache
 from chunkfs.errors import AccessDeniedError, StoreError
 from chunkfs.options import AccessOptions
 from chunkfs.storage.base import Child, File, Place, Presence, Stat, Store
 from chunkfs.storage.local import LocalStore
-from chunkfs.storage.urls import redact
+from chunkfs.storage.urls import normalise, redact
 
 if TYPE_CHECKING:
     from chunkfs.storage.sites import Sites
@@ -20,6 +20,9 @@ __all__ = ["Child", "File", "Place", "Presence", "Stat", "Store", "open_source"]
 
 def open_source(source: str, cache: Cache, access: AccessOptions) -> Place:
     """`source` is as `chunkfs.addresses.normalise_source` returns it. Close the place's store when done."""
+    archive, inner = split_zip(source)
+    if inner:
+        return _inside(open_source(archive, cache, access), inner)
     if is_url(source):
         return _sites(cache, access, source).open(source)
     root = os.path.realpath(source)
@@ -28,6 +31,18 @@ def open_source(source: str, cache: Cache, access: AccessOptions) -> Place:
     except OSError as error:
         raise StoreError(error.strerror or str(error), source) from None
     return Place(_LocalSource(cache, root, access), root)
+
+
+def _inside(place: Place, path: str) -> Place:
+    from chunkfs.storage.archive import open_archive
+
+    file = place.file()
+    if file is None or (archive := open_archive(file)) is None:
+        raise StoreError("there is no such file", place)
+    inner = Place(archive, normalise(path))
+    if inner.stat() is None:
+        raise StoreError("the zip has no such member", inner)
+    return inner
 
 
 class _LocalSource(LocalStore):

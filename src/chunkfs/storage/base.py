@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 from chunkfs.cache import Cache
 from chunkfs.errors import SourceChangedError, SourceError, StoreError
 from chunkfs.limits import check_size
+from chunkfs.storage.watch import Watch
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -49,6 +50,7 @@ class Store(ABC):
     is_remote = False  # whether requests mostly wait, so that it pays to have many in flight
     may_inflate = False  # whether a file named .gz may arrive inflated, as from a server that calls that its encoding
     not_a_file = "is a folder, but should be a file"
+    watch = Watch()
 
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
@@ -121,7 +123,7 @@ class Place(NamedTuple):
     def stat(self) -> Stat | None:
         """Cached for the tree's time to live."""
         cache = self.store.cache
-        return cache.get((self, cache.epoch()), self.store.stat, self.key)
+        return cache.get((self, cache.epoch()), self._stat)
 
     def presence(self) -> Presence:
         """Cached for the tree's time to live. It may cost a bucket one more request than `stat`."""
@@ -141,16 +143,22 @@ class Place(NamedTuple):
         None only if that one file is provably absent. Raises SourceChangedError if this folder, or one on the way,
         has gone or been emptied since it was opened.
         """
-        return (self / path).file()
+        cache, place = self.store.cache, self / path
+        return place._file(cache.get((place, "stored", cache.epoch()), place._stored_stat, self.key))
+
+    def stored_children(self, path: str = "") -> Iterator[Child]:
+        """How a volume lists its own folder, which this is, or one below. Raises at the end as `stored_file` does."""
+        place, folders, is_empty = self / path if path else self, set(), True
+        for child in place.list():
+            is_empty = False
+            if child.is_folder:
+                folders.add(child.name)
+            yield child
+        place._check(self.store.watch.check_listing, self.key, folders, is_empty)
 
     def file(self) -> "File | None":
         """The file here, or None if there is provably none. A folder is an error: it is not absence."""
-        stat = self.stat()
-        if stat is None:
-            return None
-        if stat.is_folder:
-            raise StoreError(self.store.not_a_file, self)
-        return File(self, stat)
+        return self._file(self.stat())
 
     def is_file(self) -> bool:
         stat = self.stat()
@@ -163,6 +171,37 @@ class Place(NamedTuple):
         """Cache something learnt about this place, such as a listing, for the tree's time to live."""
         cache = self.store.cache
         return cache.get((self, tag, cache.epoch()), load, *arguments)
+
+    def _file(self, stat: Stat | None) -> "File | None":
+        if stat is not None and stat.is_folder:
+            raise StoreError(self.store.not_a_file, self)
+        return None if stat is None else File(self, stat)
+
+    def _stat(self) -> Stat | None:
+        stat = self.store.stat(self.key)
+        if stat is not None and stat.is_folder:
+            self.store.watch.saw_folder(self.key, stat.version)
+        else:
+            # Not the version, which chmod changes, and not `size`, which may take a download.
+            self.store.watch.saw_file(self.key, stat and stat[:2])
+        return stat
+
+    def _stored_stat(self, volume: str) -> Stat | None:
+        """An absence is cached only together with its check, or one from a bad moment would outlive that moment."""
+        store, key = self
+        stat: Stat | None = store.cache.peek((self, store.cache.epoch())) or store.stat(key)
+        if stat is None:
+            self._check(store.watch.check_absent, volume)
+        elif not stat.is_folder:
+            store.watch.found(volume, key)
+        return stat
+
+    def _check(self, check: Callable[..., None], volume: str, *more: object) -> None:
+        try:
+            check(volume, self.key, *more)
+        except SourceChangedError:
+            self.store.cache.expire()  # so that the next attempt notices if the volume was written anew
+            raise
 
 
 class File(NamedTuple):

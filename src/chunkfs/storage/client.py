@@ -3,13 +3,12 @@
 Errors give a cause in our own words and never quote urllib3's, which may hold a URL's token.
 """
 
-import logging
 import random
 import re
 import ssl
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from http.client import IncompleteRead
 from typing import NamedTuple
@@ -35,12 +34,13 @@ SMALL_BODY = 16 << 10  # enough for an error page, whose connection can then be 
 
 
 class Address(NamedTuple):
-    """Where a request goes. `token` and `authorization` are secrets, meant for this origin alone."""
+    """Where a request goes. `token`, `authorization` and `sign` give secrets, meant for this origin alone."""
 
     origin: str
     target: str  # the escaped path, and any query that is no secret
     token: str = ""  # a query
     authorization: str = ""
+    sign: Callable[[str, str], Mapping[str, str]] | None = None  # headers that vouch for a method and a URL
 
     def __repr__(self) -> str:
         return self.origin + self.target
@@ -101,8 +101,7 @@ class Client:
                     health.answered()
                     return reply
                 cause = f"the server answers {reply}"
-                if re.fullmatch("[0-9]{1,9}", asked := reply.headers.get("retry-after", "")):
-                    pause += min(int(asked), _LONGEST_PAUSE)
+                pause += min(reply.retry_after, _LONGEST_PAUSE)
             except _TransientError as error:
                 cause = error.cause
             seconds = time.monotonic() - start
@@ -122,6 +121,8 @@ class Client:
         headers = {"User-Agent": "chunkfs", **headers}
         if address.authorization:
             headers["Authorization"] = address.authorization
+        if address.sign:
+            headers.update(address.sign(method, address.origin + url.removeprefix(server.prefix)))
         try:
             response = server.pool.urlopen(
                 method,
@@ -208,7 +209,7 @@ def _redirected(first: Address, current: Address, location: str) -> Address:
         raise StoreError(f"the server redirects to {redact(location)}, which is not followed")
     target, query = tidy(path) or "/", site.query
     if str(site) == first.origin:
-        return Address(first.origin, target, query or first.token, first.authorization)
+        return first._replace(target=target, token=query or first.token)
     # A server that hands on the whole request line would hand on our token with it.
     ours, theirs = set(map(unquote, first.token.split("&"))), query.split("&")
     if ours <= set(map(unquote, theirs)):
@@ -228,13 +229,3 @@ def _read(response: urllib3.BaseHTTPResponse, limit: int) -> tuple[bytes, bool]:
         response.close()
         response.release_conn()
     return b"".join(parts), room > 0
-
-
-def _hide_queries(record: logging.LogRecord) -> bool:
-    record.msg, record.args, record.exc_info = re.sub(r"\?\S+", "", record.getMessage()), None, None
-    return True
-
-
-# urllib3 logs request lines, tokens and signatures included.
-logging.getLogger("urllib3.connectionpool").addFilter(_hide_queries)
-logging.getLogger("urllib3.connection").addFilter(_hide_queries)

@@ -4,8 +4,10 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from chunkfs.errors import SourceError, StoreError
+from chunkfs.scheduler import start_thread
 
 _FAILURES_BEFORE_NO_RETRIES = 3
 
@@ -22,7 +24,8 @@ class Health:
         self._lock = threading.Lock()
         self._failures = 0  # requests given up since the last answer
         self._slow_failure: str | None = None  # its cause, until the server answers again
-        self._checker: threading.Thread | None = None
+        self._checked = threading.Event()  # clear while the background request is under way
+        self._checked.set()
         self._check_ends = 0.0
         self.ping: Callable[[], bool] | None = None  # repeats a cheap request, and tells whether it was answered
 
@@ -45,22 +48,22 @@ class Health:
         if self._slow_failure is None or self.ping is None:
             return
         with self._lock:
-            if self._checker is None or not self._checker.is_alive():
-                self._check_ends = time.monotonic() + self._patience
-                checker = threading.Thread(target=self._check, args=[self.ping], daemon=True)
-                try:
-                    checker.start()
-                except RuntimeError:  # the job may have no more threads, so the request itself must find out
-                    return
-                self._checker = checker
-            checker = self._checker
-        checker.join(max(0.0, self._check_ends - time.monotonic()))
+            if self._checked.is_set():
+                self._check_ends, self._checked = time.monotonic() + self._patience, threading.Event()
+                if not start_thread(partial(self._check, self.ping, self._checked), "health"):
+                    self._checked.set()
+                    return  # the request itself must find out
+            checked = self._checked
+        checked.wait(max(0.0, self._check_ends - time.monotonic()))
         if cause := self._slow_failure:
             raise StoreError(f"the server seems to be down: {cause}")
 
-    def _check(self, ping: Callable[[], bool]) -> None:
+    def _check(self, ping: Callable[[], bool], checked: threading.Event) -> None:
         start, answered = time.monotonic(), False
-        with suppress(SourceError):
-            answered = ping()
-        if answered or time.monotonic() - start < self._patience:
-            self._slow_failure = None
+        try:
+            with suppress(SourceError):
+                answered = ping()
+            if answered or time.monotonic() - start < self._patience:
+                self._slow_failure = None
+        finally:
+            checked.set()

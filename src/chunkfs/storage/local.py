@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from chunkfs.cache import Cache
 from chunkfs.errors import AccessDeniedError, SourceChangedError, SourceError, StoreError
 from chunkfs.storage.base import Child, Place, Stat, Store
+from chunkfs.storage.local_watch import LocalWatch
 
 _MAX_LINKS = 40  # as in Linux
 
@@ -29,6 +30,7 @@ class LocalStore(Store):
         open_url: Callable[[str], Place] | None = None,
     ) -> None:
         super().__init__(cache)
+        self.watch = LocalWatch()
         self._root = root
         self._confined = confined
         self._mountpoint = mountpoint

@@ -5,18 +5,18 @@ import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
+from chunkfs.cache import Cache
 from chunkfs.errors import AccessDeniedError, SourceChangedError, SourceError, StoreError, UnlistableError, blame
-from chunkfs.storage.base import Place, Presence, Stat, Store
-from chunkfs.storage.client import SMALL_BODY
-from chunkfs.storage.encodings import decode
+from chunkfs.options import AccessOptions
+from chunkfs.scheduler import REQUESTS_IN_FLIGHT, scheduler
+from chunkfs.storage.base import Child, Place, Presence, Stat, Store
+from chunkfs.storage.client import SMALL_BODY, Client
 from chunkfs.storage.local import is_within
+from chunkfs.storage.remote_watch import RemoteWatch
 from chunkfs.storage.replies import Reply, Stamp
 from chunkfs.storage.urls import Site, normalise
-
-if TYPE_CHECKING:
-    from chunkfs.storage.sites import Sites
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -26,6 +26,15 @@ MAX_UNSIZED_BYTES = 256 << 20  # for a file whose size only a download tells
 # Some servers have a file only in compressed form, and call it absent unless we accept that.
 GZIP = {"Accept-Encoding": "gzip"}
 IDENTITY = {"Accept-Encoding": "identity"}
+
+
+class Network(NamedTuple):
+    """What the remote stores of one tree share."""
+
+    cache: Cache
+    access: AccessOptions
+    client: Client
+    follow: Callable[[str, str], Place]  # where a URL in metadata leads, given the name of what refers to it
 
 
 class _Version(NamedTuple):
@@ -50,14 +59,15 @@ class RemoteStore(Store):
 
     is_remote = may_inflate = True
 
-    def __init__(self, sites: "Sites", site: Site, root: str | None) -> None:
+    def __init__(self, network: Network, site: Site, root: str | None) -> None:
         """`root` is the key of the source, if the source is on this site."""
-        super().__init__(sites.cache)
-        self._sites = sites
+        super().__init__(network.cache)
+        self._network = network
+        self.watch: RemoteWatch = RemoteWatch(self._exists, self._has_chunks, self.describe)
         self._site = site
         self._root = root
         self._root_is_file = False
-        self._forbidden_is_absent = sites.access.forbidden_is_absent
+        self._forbidden_is_absent = network.access.forbidden_is_absent
         # None until a file is found on which to try it. A 403 is only taken for absence with its body in view.
         self._head_works: bool | None = False if self._forbidden_is_absent else None
         self._downloads = threading.Semaphore(4)  # whole files held for the sake of a range
@@ -74,14 +84,14 @@ class RemoteStore(Store):
 
     def follow(self, key: str, reference: str) -> Place:
         if "://" in reference:
-            return self._sites.follow(reference, self.describe(key))
+            return self._network.follow(reference, self.describe(key))
         return Place(self, normalise(posixpath.join(key, reference)))
 
     def map(self, function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
-        return self._sites.workers.map(function, items)
+        return scheduler.map(function, items, REQUESTS_IN_FLIGHT)
 
     def close(self) -> None:
-        self._sites.close()
+        self._network.client.close()
 
     def stat(self, key: str) -> Stat | None:
         with blame(Place(self, key)):
@@ -115,8 +125,21 @@ class RemoteStore(Store):
         except UnlistableError:
             return Presence.UNKNOWN
 
+    def _first_children(self, key: str) -> Iterator[Child]:
+        """As `list`, for a caller that will stop early."""
+        return self.list(key)
+
     def _has_children(self, key: str) -> bool:
-        return next(self.list(key), None) is not None
+        return next(self._first_children(key), None) is not None
+
+    def _has_chunks(self, key: str, metadata: str) -> bool:
+        try:
+            return any(name[0] != "." and f"{key}/{name}" != metadata for name, _ in self._first_children(key))
+        except UnlistableError:
+            return False
+
+    def _exists(self, key: str) -> bool:
+        return (stat := self.stat(key)) is not None and not stat.is_folder
 
     def read(self, key: str, stat: Stat, start: int, stop: int | None) -> bytes:
         version = cast(_Version, stat.version)
@@ -138,12 +161,13 @@ class RemoteStore(Store):
             return self._cut_from_whole(key, stat, start, stop)
 
     def _confine(self, key: str) -> None:
-        if self._sites.confined and not (self._root and is_within(normalise(key), self._root)):
+        access = self._network.access
+        if access.shared and not access.allow_outside and not (self._root and is_within(normalise(key), self._root)):
             raise AccessDeniedError("lies outside the source, which is shared; pass --allow-outside to follow it")
 
     def _probe(self, key: str) -> Reply:
         """Headers that describe the file, at the cost of one request if the server is a usual one."""
-        if self._head_works:
+        if self._head_works and key != self._root:  # only its body tells the root of a bucket from a file
             reply = self._look("HEAD", key)
             if reply.status == 404 or (reply.found and (reply.size is not None or reply.encodings)):
                 return reply
@@ -239,7 +263,7 @@ class RemoteStore(Store):
             raise StoreError("the server sent part of the file when asked for all of it")
         if not reply.complete and size is None:
             raise StoreError(f"is sent compressed or with no length, and is longer than {limit:,} bytes")
-        data = decode(reply.body, reply.encodings, limit)
+        data = reply.decoded(limit)
         if size not in (None, len(data)):
             raise StoreError(f"should have {size:,} bytes, but the server sent {len(data):,}")
         return data

@@ -1,12 +1,14 @@
 """What an HTTP answer says about a file. No I/O."""
 
 import re
+import time
 from collections.abc import Mapping
 from email.utils import mktime_tz, parsedate_tz
 from http.client import responses
 from typing import NamedTuple
 
-from chunkfs.errors import StoreError
+from chunkfs.codecs.compression import decompress
+from chunkfs.errors import SourceError, StoreError
 
 _CONTENT_RANGE = re.compile(r"bytes[ =]+([0-9]{1,19})-([0-9]{1,19})/([0-9]{1,19}|\*)")
 _ERROR_CODE = re.compile(rb"<Code>([A-Za-z0-9.]{1,64})</Code>")
@@ -15,6 +17,9 @@ _MARKUP = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|!--|\?xml|html|head|body|ti
 _TAG_TRIMMINGS = re.compile(r'^(W/)?"?|(-gzip|-br|-zstd)?"?$')
 # Uploaders leave these in Content-Encoding, though they say nothing about the stored bytes.
 _NOT_ENCODINGS = frozenset({"", "identity", "none", "aws-chunked", "binary", "utf-8", "utf8"})
+_CODECS = {"x-gzip": "gzip", "deflate": "zlib", "br": "brotli", "bz2": "bzip2", "x-bzip2": "bzip2"} | {
+    name: name for name in ("gzip", "zstd", "xz", "bzip2")
+}
 
 
 class Stamp(NamedTuple):
@@ -68,8 +73,27 @@ class Reply(NamedTuple):
 
     @property
     def mtime(self) -> float:
-        date = parsedate_tz(self.headers.get("last-modified", ""))
-        return float(mktime_tz(date)) if date and 1970 <= date[0] <= 9999 else 0.0
+        return _date(self.headers.get("last-modified", ""))
+
+    @property
+    def retry_after(self) -> float:
+        """How many seconds to wait. A date is by the server's clock, which need not agree with ours."""
+        asked = self.headers.get("retry-after", "").strip()
+        if re.fullmatch("[0-9]{1,9}", asked):
+            return int(asked)
+        return max(0.0, _date(asked) - (_date(self.headers.get("date", "")) or time.time()))
+
+    def decoded(self, limit: int) -> bytes:
+        """The body without its Content-Encoding. urllib3's own decoders accept a stream that was cut short."""
+        data = self.body
+        for name in reversed(self.encodings):
+            if name not in _CODECS:
+                raise StoreError(f"has Content-Encoding: {name[:40]}, which is not supported")
+            try:
+                data = bytes(decompress(_CODECS[name], data, limit))
+            except SourceError as error:
+                raise StoreError(f"has Content-Encoding: {name}, but cannot be decoded: {error.cause}") from None
+        return data
 
     @property
     def encodings(self) -> list[str]:
@@ -103,3 +127,9 @@ class Reply(NamedTuple):
     @property
     def looks_like_html(self) -> bool:
         return _MARKUP.match(self.body) is not None
+
+
+def _date(text: str) -> float:
+    """Seconds since 1970, or 0 for what is no date."""
+    date = parsedate_tz(text)
+    return float(mktime_tz(date)) if date and 1970 <= date[0] <= 9999 else 0.0

@@ -3,18 +3,15 @@
 import re
 import threading
 
-from chunkfs.addresses import normalise_source
+from chunkfs.addresses import normalise_url
 from chunkfs.cache import Cache
 from chunkfs.errors import AccessDeniedError, OptionError, blame
 from chunkfs.options import AccessOptions
 from chunkfs.storage.base import Place
 from chunkfs.storage.client import Client
-from chunkfs.storage.remote import RemoteStore
-from chunkfs.storage.urls import BUCKET_SCHEMES, Site, parse_url, redact
+from chunkfs.storage.remote import Network, RemoteStore
+from chunkfs.storage.urls import BUCKET_SCHEMES, S3_SERVER_SCHEMES, Site, parse_url, redact
 from chunkfs.storage.web import WebStore
-from chunkfs.storage.workers import Workers
-
-_REQUESTS_IN_FLIGHT = 64
 
 
 class Sites:
@@ -24,11 +21,8 @@ class Sites:
         """`source` is None if it is local."""
         if access.endpoint is not None and not re.match("https?://", access.endpoint, re.IGNORECASE):
             raise OptionError("--endpoint must be a URL that starts with http:// or https://")
-        self.cache = cache
-        self.access = access
-        self.confined = access.shared and not access.allow_outside
-        self.client = Client(access.timeout)
-        self.workers = Workers(_REQUESTS_IN_FLIGHT)
+        self._access = access
+        self._network = Network(cache, access, Client(access.timeout), self.follow)
         self._home: Site | None = None
         self._root: str | None = None
         if source is not None:
@@ -47,10 +41,11 @@ class Sites:
 
     def follow(self, reference: str, referrer: str) -> Place:
         """Where a URL in metadata leads."""
-        url = normalise_source(reference) if reference.count("://") > 1 else reference
-        if not re.match("(https?|s3|gc?s)://", url, re.IGNORECASE):
+        url = normalise_url(reference)
+        if not re.match(r"((s3\+)?https?|(s3|gc?s)(\+xml|\+json)?)://", url, re.IGNORECASE):
             raise AccessDeniedError(f"refers to {redact(reference)}, which is not a web or bucket URL", referrer)
-        if self.confined and self._home is not None and parse_url(url)[0][:2] != self._home[:2]:
+        confined = self._access.shared and not self._access.allow_outside
+        if confined and self._home is not None and parse_url(url)[0][:2] != self._home[:2]:
             raise AccessDeniedError(
                 f"refers to {redact(url)}, outside the source, which is shared; pass --allow-outside to follow it",
                 referrer,
@@ -58,21 +53,23 @@ class Sites:
         return self.open(url)
 
     def close(self) -> None:
-        self.workers.close()
-        self.client.close()
+        self._network.client.close()
 
     def _new_store(self, site: Site) -> RemoteStore:
-        root = self._root if site == self._home else None
-        if site.scheme not in BUCKET_SCHEMES:
-            return WebStore(self, site, root)
+        network, root = self._network, self._root if site == self._home else None
+        if site.scheme not in BUCKET_SCHEMES + S3_SERVER_SCHEMES:
+            return WebStore(network, site, root)
         from chunkfs.storage.bucket import BucketStore
 
+        signed = self._access.signed or self._access.requester_pays
+        if site.scheme in S3_SERVER_SCHEMES:  # a server that only metadata names gets no signature
+            return BucketStore(network, site, root, None, signed and site == self._home)
         # An endpoint given for one cloud must not receive the other's credentials.
         cloud = self._home.scheme if self._home is not None and self._home.scheme in BUCKET_SCHEMES else None
-        endpoint = self.access.endpoint if cloud in (None, site.scheme) else None
-        if endpoint and cloud is None and site.scheme == "gs" and self.access.signed:
+        endpoint = self._access.endpoint if cloud in (None, site.scheme) else None
+        if endpoint and cloud is None and site.scheme == "gs" and signed:
             raise AccessDeniedError(
                 "your Google token goes to an --endpoint only if SOURCE itself is gs://;"
                 " if that server is for s3://, name it in AWS_ENDPOINT_URL instead"
             )
-        return BucketStore(self, site, root, endpoint)
+        return BucketStore(network, site, root, endpoint, signed)

@@ -9,6 +9,7 @@ from urllib.parse import quote, unquote, urlsplit
 from chunkfs.errors import StoreError
 
 BUCKET_SCHEMES = ("s3", "gs")
+S3_SERVER_SCHEMES = ("s3+http", "s3+https")  # as Neuroglancer names a server that speaks S3's protocol
 _PORTS = {"http": 80, "https": 443}
 
 _SCHEMES = re.compile(r"(?:[A-Za-z][A-Za-z0-9+.-]*://)+")
@@ -48,15 +49,16 @@ def redact(source: str) -> str:
 
 
 def parse_url(url: str) -> tuple[Site, str]:
-    """The site and the key. A bucket's key is taken literally, as the clouds' own tools take it."""
+    """The site and the key. That of s3:// or gs:// is taken literally, as the clouds' own tools take it."""
     scheme, _, rest = url.partition("://")
     scheme = scheme.lower()
-    if scheme in (*BUCKET_SCHEMES, "gcs"):
+    if cloud := re.fullmatch(r"(s3|gc?s)(\+xml|\+json)?", scheme):
         bucket, _, path = rest.partition("/")
         if not _BUCKET_NAME.fullmatch(bucket):
             raise StoreError(f"does not start with a bucket name, as in {scheme}://BUCKET/PATH", redact(url))
-        return Site(scheme.replace("gcs", "gs"), bucket), normalise(path)
-    if scheme not in _PORTS:
+        return Site(cloud[1].replace("gcs", "gs"), bucket), normalise(_unescape(path) if cloud[2] else path)
+    usual_port = _PORTS.get(scheme.removeprefix("s3+"))
+    if usual_port is None:
         raise StoreError(f"{scheme}:// is not supported; use a path, http://, https://, s3:// or gs://", redact(url))
     try:
         parts = urlsplit(url)
@@ -65,7 +67,7 @@ def parse_url(url: str) -> tuple[Site, str]:
         name = ""
     if not re.fullmatch(r"[\w.:-]+", name):
         raise StoreError("has no valid host and port (in a password, write / ? # as %2F %3F %23)", redact(url))
-    host = (f"[{name}]" if ":" in name else name) + ("" if port in (None, _PORTS[scheme]) else f":{port}")
+    host = (f"[{name}]" if ":" in name else name) + ("" if port in (None, usual_port) else f":{port}")
     login = f"{_unescape(parts.username or '')}:{_unescape(parts.password or '')}" if "@" in parts.netloc else ""
     return Site(scheme, host, login, tidy(parts.query)), normalise(_unescape(parts.path))
 

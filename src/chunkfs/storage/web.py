@@ -1,5 +1,6 @@
 """A plain web server, which hands out files by name and lists nothing."""
 
+import re
 from collections.abc import Iterator, Mapping
 
 from chunkfs.errors import StoreError, UnlistableError
@@ -34,12 +35,19 @@ class WebStore(RemoteStore):
     def _fetch(self, method: str, key: str, headers: Mapping[str, str], limit: int = SMALL_BODY) -> Reply:
         site = self._site
         address = Address(str(site), escape(key), site.query, authorization(site.login))
-        return self._sites.client.fetch(method, address, headers, limit)
+        return self._network.client.fetch(method, address, headers, limit)
 
     def _is_folder(self, key: str, reply: Reply) -> bool:
         if reply.found:
-            return reply.labelled_html and self._is_index_page(key)
+            return self._stands_for_bucket_folder(key, reply) or (reply.labelled_html and self._is_index_page(key))
         return 300 <= reply.status < 400 and adds_slash(escape(key), reply)
+
+    def _stands_for_bucket_folder(self, key: str, reply: Reply) -> bool:
+        """A bucket's root answers with a listing, and some tools mark a folder with an empty object of its name."""
+        if key == self._root:
+            return reply.size == 0 or b"<ListBucketResult" in reply.body[:200]
+        is_bucket = any(name.startswith(("x-amz-", "x-goog-")) for name in reply.headers)
+        return reply.size == 0 and is_bucket and not re.search("[.:][^/]*$", key)
 
     def _is_index_page(self, key: str) -> bool:
         """What is labelled HTML may be a folder's index, a login page, a real page, or data with the wrong label."""

@@ -1,0 +1,42 @@
+import itertools
+import threading
+
+from chunkfs.scheduler import Scheduler, scheduler, start_thread
+
+
+def test_nested_maps_finish_however_few_threads_there_are(monkeypatch):
+    monkeypatch.setattr("chunkfs.scheduler._MOST_THREADS", 2)
+    small = Scheduler()
+
+    def leaves(depth):
+        return sum(small.map(leaves, [depth - 1] * 4, 4)) if depth else 1
+
+    assert leaves(4) == 4**4
+
+
+def test_calls_overlap_and_only_a_bounded_number_run_ahead():
+    together, numbers = threading.Barrier(4, timeout=30), itertools.count()
+    results = scheduler.map(lambda number: (number < 8 and together.wait(), number)[1], numbers, 4)
+    assert list(itertools.islice(results, 8)) == list(range(8))
+    assert next(numbers) <= 8 + 4
+
+
+def test_idle_threads_end_and_later_calls_still_run(monkeypatch):
+    monkeypatch.setattr("chunkfs.scheduler._IDLE_SECONDS", 0.01)
+    fresh, together = Scheduler(), threading.Barrier(3, timeout=30)
+    threads = set(fresh.map(lambda _: (together.wait(), threading.current_thread())[1], range(3), 3))
+    for thread in threads - {threading.current_thread()}:
+        thread.join(30)
+        assert not thread.is_alive()
+    assert list(fresh.map(str, range(3), 3)) == ["0", "1", "2"]
+
+
+def test_calls_still_run_in_a_job_that_may_have_no_more_threads(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    fresh = Scheduler()
+    assert list(fresh.map(str, range(5), 3)) == list("01234")
+    assert not fresh.prefetch(print)
+    assert not start_thread(print, "test")
