@@ -6,9 +6,12 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
+import click
 import pytest
+from click.testing import CliRunner
 
 from chunkfs import cli
+from chunkfs.cli.help import GroupedCommand, GroupedOption
 from support.commands import invoke
 from support.mounts import CHUNKFS
 from support.precomputed import write_precomputed
@@ -32,6 +35,25 @@ def test_help_has_examples_that_the_command_accepts(name):
     assert examples
     for example in examples:
         cli.chunkfs.commands[name].make_context(name, shlex.split(example))
+
+
+@pytest.mark.parametrize("words", [[], *([name] for name in cli.chunkfs.commands)], ids=" ".join)
+def test_help_is_also_a_command(words):
+    assert invoke("help", *words).out == invoke(*words, "--help").out
+
+
+def test_help_with_no_such_command_is_a_usage_error():
+    assert "No such command 'mout'" in invoke("help", "mout", code=2).err
+
+
+def test_options_are_listed_under_their_headings():
+    groups = {"--signed": "remote", "--crop": "view", "--origin": "view", "--libfuse": "mount"}
+    options = [GroupedOption([name], group=group) for name, group in groups.items()]
+    others = [click.Argument(["source"]), click.Option(["--json"]), click.Option(["--secret"], hidden=True)]
+    shown = CliRunner().invoke(GroupedCommand("try", params=[*options, *others]), ["--help"]).output
+    assert " ".join(re.findall(r"^\w[\w ]*:$|--\w+", shown, re.MULTILINE)) == (
+        "Options: --json --help Mount options: --libfuse View options: --crop --origin Remote options: --signed"
+    )
 
 
 def test_version():

@@ -1,8 +1,11 @@
 """Starting, ending and losing a mount."""
 
+import contextlib
+import ctypes
 import errno
 import json
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -14,6 +17,7 @@ import pytest
 
 import chunkfs
 from chunkfs.cli.fstab import split_options
+from support.commands import invoke
 from support.mounts import CHUNKFS, chunkfs_command, errno_of_reading, eventually, has_exited, is_mounted, status_of
 from support.n5 import write_n5
 from support.readers import read_n5
@@ -97,6 +101,67 @@ def test_a_busy_unmount_says_so_and_a_lazy_one_lets_readers_finish(source, mount
         os.kill(pid, signal.SIGTERM)  # the old daemon must leave its successor alone
         eventually(lambda: has_exited(pid))
         assert status_of(root)["state"] == "running"
+
+
+HOLD = """
+import ctypes, mmap, os, sys
+how, path = sys.argv[1:]
+if how == "folder":
+    os.chdir(os.path.dirname(path))
+else:
+    held = os.open(path, os.O_RDONLY)
+if how == "mapping":  # Python's own mmap would keep a descriptor
+    ctypes.CDLL(None).mmap(None, ctypes.c_size_t(16), mmap.PROT_READ, mmap.MAP_SHARED, held, ctypes.c_long(0))
+    os.close(held)
+print(flush=True)
+input()
+"""
+
+
+@pytest.mark.parametrize("daemon", ["running", "frozen"])
+def test_a_busy_unmount_names_the_processes_that_use_it(source, mount, daemon):
+    root = mount(source)
+    pid = status_of(root)["pid"]
+    neighbour = write_n5(root.with_name(f"{root.name}2"), ARRAY)
+    with contextlib.ExitStack() as stack:
+        users = []
+        for how, tree in [("file", root), ("folder", root), ("mapping", root), ("file", neighbour)]:
+            command = [sys.executable, "-c", HOLD, how, tree / "0/0/0"]
+            users.append(stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)))
+            stack.callback(users[-1].kill)
+            assert users[-1].stdout.readline()
+        if daemon == "frozen":
+            os.kill(pid, signal.SIGSTOP)
+            stack.callback(os.kill, pid, signal.SIGCONT)
+        said = chunkfs_command("unmount", root, check=False).stderr
+    named = re.findall(r"(\S+) \(pid (\d+)\)", said)
+    assert set(named) == {(Path(sys.executable).name, str(user.pid)) for user in users[:3]}
+
+
+@pytest.mark.parametrize("first", ["missing", "empty"])
+@pytest.mark.parametrize(("second", "code"), [("source", 1), ("source/0/0/0", 1), ("http://127.0.0.1:1/em", 2)])
+def test_swapped_arguments_are_called_so(source, tmp_path, monkeypatch, first, second, code):
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("empty")
+    assert "swapped" in invoke("mount", first, second, code=code).err
+    assert set(os.listdir()) <= {"empty", "source", "state"}
+
+
+def test_a_good_source_is_not_called_swapped(source, tmp_path):
+    said = invoke("mount", source, write_n5(tmp_path / "full", ARRAY), code=1).err
+    assert ("not empty" in said, "swapped" in said) == (True, False)
+
+
+def test_a_tilde_that_no_shell_expanded_is_the_home_folder(source, place, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(source)
+    chunkfs_command("mount", source, "~/mnt", "--log-file=~/log")
+    assert is_mounted(place)
+    assert status_of("~/mnt")["log_file"] == str(tmp_path / "log")
+    chunkfs_command("umount", "~/mnt")
+    with chunkfs.mounted(source, "~/mnt") as path:
+        assert path == place
+    assert (place.exists(), is_mounted(place)) == (True, False)  # a folder that was there before stays
 
 
 def test_a_frozen_daemon_hangs_neither_status_nor_a_lazy_unmount(source, mount):
@@ -212,10 +277,42 @@ def test_without_the_device_it_exits_3_with_the_remedy(source, place):
     assert (done.returncode, "modprobe fuse" in done.stderr, place.exists()) == (3, True, False)
 
 
-def test_without_libfuse_it_exits_3_with_the_remedy(source, place):
-    environment = {**os.environ, "FUSE_LIBRARY_PATH": str(source / "libfuse.so")}
-    done = chunkfs_command("mount", source, place, check=False, env=environment)
-    assert (done.returncode, "install fuse3" in done.stderr, place.exists()) == (3, True, False)
+@pytest.mark.parametrize(
+    ("library", "cause"),
+    [
+        ("/nowhere/libfuse.so", "/nowhere/libfuse.so: cannot open shared object file: No such file"),
+        (__file__, "invalid ELF header"),
+        ("libm.so.6", "libm.so.6, which is not libfuse"),
+        ("libfuse.so.2", "is libfuse 2 and not 3"),
+    ],
+    ids=["missing", "no library", "another library", "another version"],
+)
+def test_an_unusable_library_path_exits_3_with_its_cause_and_the_remedy(source, place, monkeypatch, library, cause):
+    monkeypatch.setenv("FUSE_LIBRARY_PATH", library)
+    said = invoke("mount", source, place, "--libfuse", "3", code=3).err
+    assert ("FUSE_LIBRARY_PATH" in said, cause in said, "install fuse3" in said) == (True, True, True)
+    assert ("not installed" in said, place.exists()) == (False, False)
+
+
+def test_a_library_path_also_chooses_the_version(source, mount, monkeypatch):
+    monkeypatch.setenv("FUSE_LIBRARY_PATH", "libfuse.so.2")
+    assert status_of(mount(source))["libfuse"] == 2
+
+
+def test_a_broken_libfuse_is_not_called_missing(source, place, tmp_path):
+    (tmp_path / "libfuse.so.2").write_bytes(b"half a copy")
+    environment = {**os.environ, "LD_LIBRARY_PATH": str(tmp_path)}
+    done = chunkfs_command("mount", source, place, "--libfuse", "2", check=False, env=environment)
+    assert (done.returncode, f"{tmp_path}/libfuse.so.2: file too short" in done.stderr) == (3, True)
+
+
+def test_without_libfuse_it_exits_3_with_the_remedy(source, place, monkeypatch):
+    def load(name):
+        raise OSError(f"{name}: cannot open shared object file: No such file or directory")
+
+    monkeypatch.setattr(ctypes, "CDLL", load)
+    said = invoke("mount", source, place, code=3).err
+    assert ("libfuse 3 is not installed" in said, "install fuse3" in said, place.exists()) == (True, True, False)
 
 
 def test_ten_thousand_files_are_read_with_256_descriptors(tmp_path, place):

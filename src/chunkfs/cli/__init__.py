@@ -12,6 +12,7 @@ import click
 from chunkfs.cli import converting, inspecting, mounting, serving
 from chunkfs.cli.ending import INTERRUPTED
 from chunkfs.cli.flags import debug_flag, is_debugging
+from chunkfs.cli.help import help_command
 from chunkfs.errors import ChunkfsError, FuseUnavailableError, OptionError, printable
 
 
@@ -35,7 +36,7 @@ def chunkfs() -> None:
     """
 
 
-for _command in (*mounting.COMMANDS, *inspecting.COMMANDS, *converting.COMMANDS, *serving.COMMANDS):
+for _command in (*mounting.COMMANDS, *inspecting.COMMANDS, *converting.COMMANDS, *serving.COMMANDS, help_command):
     chunkfs.add_command(_command)
 
 

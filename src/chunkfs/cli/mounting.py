@@ -1,6 +1,8 @@
 """mount, unmount, status and run."""
 
+import copy
 import fcntl
+import functools
 import json
 import logging
 import os
@@ -10,8 +12,10 @@ from typing import Any
 
 import click
 
+from chunkfs.addresses import is_url
 from chunkfs.cli.flags import debug_flag, is_debugging, source_command
 from chunkfs.cli.fstab import split_options
+from chunkfs.cli.help import GroupedOption
 from chunkfs.cli.output import write_text
 from chunkfs.errors import OptionError, printable
 from chunkfs.options import TreeSpec
@@ -19,18 +23,19 @@ from chunkfs.options import TreeSpec
 log = logging.getLogger("chunkfs")
 
 _MOUNTPOINT = click.Path(readable=False)
+_mount_option = functools.partial(click.option, cls=GroupedOption, group="mount")
 
 
 def _daemon_flags(command: Callable[..., Any]) -> Callable[..., Any]:
-    command = click.option("--log-file", type=click.Path(), help="Append the log here.")(command)
-    return click.option("--libfuse", type=click.Choice(["2", "3"]), help="[default: 3 if it is installed]")(command)
+    command = _mount_option("--log-file", type=click.Path(), help="Append the log here.")(command)
+    return _mount_option("--libfuse", type=click.Choice(["2", "3"]), help="[default: 3 if it is installed]")(command)
 
 
 @source_command("mount")
 @click.argument("mountpoint", type=_MOUNTPOINT)
-@click.option("-f", "--foreground", is_flag=True, help="Stay in front and log to the terminal; Ctrl-C unmounts.")
-@click.option("-o", "lists", metavar="OPTS", multiple=True, help="FUSE options, or any of these as name=value.")
-@click.option("--allow-other", is_flag=True, help="Let other users read the mount.")
+@_mount_option("-f", "--foreground", is_flag=True, help="Stay in front and log to the terminal; Ctrl-C unmounts.")
+@_mount_option("-o", "lists", metavar="OPTS", multiple=True, help="FUSE options, or any of these as name=value.")
+@_mount_option("--allow-other", is_flag=True, help="Let other users read the mount.")
 @_daemon_flags
 def mount(
     spec: TreeSpec, mountpoint: str, foreground: bool, lists: tuple[str, ...], allow_other: bool, **daemon: str | None
@@ -49,6 +54,8 @@ def mount(
     from chunkfs.mount.settings import MountSettings
     from chunkfs.mount.table import real_mountpoint
 
+    if is_url(mountpoint):
+        raise OptionError(f"the mount point is a URL. {control.SWAPPED}")
     ours, fuse_options = split_options(lists)
     libfuse, log_file = (ours.pop(name, daemon[name]) for name in ("libfuse", "log_file"))
     if libfuse not in (None, "2", "3"):
@@ -89,6 +96,16 @@ def unmount(mountpoint: str, lazy: bool) -> None:
     from chunkfs.mount import control
 
     control.unmount(mountpoint, lazy)
+
+
+umount = copy.copy(unmount)
+umount.name = "umount"
+umount.help = """The same as unmount.
+
+\b
+Example:
+  chunkfs umount ~/em.n5
+"""
 
 
 @click.command()
@@ -139,6 +156,7 @@ def run(spec: TreeSpec, command: tuple[str, ...], libfuse: str | None, log_file:
 
 
 def _daemon_settings(libfuse: str | None, log_file: str | None) -> dict[str, Any]:
+    log_file = log_file and os.path.expanduser(log_file)
     return {
         "libfuse": libfuse and int(libfuse),
         "log_file": log_file and os.path.join(os.path.realpath(os.path.dirname(log_file)), os.path.basename(log_file)),
@@ -162,4 +180,4 @@ def _describe(report: dict[str, Any]) -> str:
     return "\n".join(map(printable, [report["mountpoint"], *(f"  {name:<16}{value}" for name, value in rows.items())]))
 
 
-COMMANDS = (mount, unmount, status, run)
+COMMANDS = (mount, unmount, umount, status, run)

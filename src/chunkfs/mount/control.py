@@ -13,10 +13,14 @@ from typing import Any
 from chunkfs.addresses import is_url
 from chunkfs.errors import ChunkfsError, MountError
 from chunkfs.mount import libfuse
+from chunkfs.mount.holders import holders
 from chunkfs.mount.settings import MountSettings
 from chunkfs.mount.status import status
 from chunkfs.mount.table import Mount, mount_at, real_mountpoint
 from chunkfs.options import TreeSpec
+
+SWAPPED = "Are the arguments swapped? SOURCE comes first, then MOUNTPOINT"
+_MOST_HOLDERS_NAMED = 8
 
 
 def start_daemon(spec: TreeSpec, settings: MountSettings) -> tuple["subprocess.Popen[bytes]", list[str]]:
@@ -59,6 +63,7 @@ def prepared_mountpoint(spec: TreeSpec, settings: MountSettings) -> Iterator[int
         _refuse_inside_source(spec, settings.log_file, "the log file", "which is never written; use --log-file")
     if (existing := mount_at(path)) is not None and existing.is_ours and status(existing)["state"] == "dead":
         _detach(existing, lazy=True)
+    _refuse_swapped(spec, path)
     _refuse_mounted(path)
     missing = list(_missing_folders(path))
     try:
@@ -128,9 +133,37 @@ def _detach(mount: Mount, lazy: bool) -> None:
     done = subprocess.run(command, capture_output=True, errors="replace", env={**os.environ, "LC_ALL": "C"})
     if done.returncode and mount_at(mount.mountpoint) == mount:
         if done.stderr.rstrip(".\n").endswith("busy"):
-            remedy = "close them, or pass --lazy to detach it now and end it when they are done"
-            raise MountError(f"{mount.mountpoint}: is busy, as programs have files or a shell open in it; {remedy}")
+            remedy = "close what is open in it, or pass --lazy to detach it now and end it when it is no longer used"
+            raise MountError(f"{mount.mountpoint}: is busy, in use by {_name_holders(mount)}; {remedy}")
         raise MountError(f"{mount.mountpoint}: cannot unmount ({done.stderr.strip()})")
+
+
+def _name_holders(mount: Mount) -> str:
+    names = [f"{command} (pid {pid})" for pid, command in holders(mount).items()]
+    if len(names) > _MOST_HOLDERS_NAMED:
+        names[_MOST_HOLDERS_NAMED:] = [f"and {len(names) - _MOST_HOLDERS_NAMED} more"]
+    return ", ".join(names) or "another user's process or a mount inside it"
+
+
+def _refuse_swapped(spec: TreeSpec, path: str) -> None:
+    """If the source is what a mount point should be, and the mount point is what a source should be."""
+    source = spec.source
+    is_pattern = not set(source).isdisjoint("*?[")
+    if is_url(source) or is_pattern or ((mount := mount_at(path)) is not None and mount.is_ours):
+        return
+    with contextlib.suppress(OSError):  # the steps that follow give the cause
+        if not _is_vacant(path) and _is_vacant(source):
+            lack = "is empty" if os.path.lexists(source) else "does not exist"
+            fault = "is not empty" if os.path.isdir(path) else "is not a folder"
+            raise MountError(f"{path}: {fault}, and the source {source} {lack}. {SWAPPED}")
+
+
+def _is_vacant(path: str) -> bool:
+    try:
+        with os.scandir(path) as entries:
+            return not any(entries)
+    except (FileNotFoundError, NotADirectoryError):
+        return not os.path.lexists(path)
 
 
 def _refuse_mounted(path: str) -> None:

@@ -22,9 +22,15 @@ def find(wanted: int | None) -> tuple[int, str]:
     """The major version to use and its library, or an error with the remedy."""
     if sys.platform != "linux":
         raise FuseUnavailableError(f"mounting needs Linux; {WITHOUT_FUSE}")
+    if chosen := os.environ.get("FUSE_LIBRARY_PATH"):  # both bindings take a library in an unusual place from here
+        wanted = _version_of_chosen(chosen, wanted)
     problems = []
     for version in [wanted] if wanted else [3, 2]:
-        library = _library(version)
+        try:
+            library = chosen or _installed_library(version)
+        except OSError as error:
+            problems.append(f"libfuse {version} does not load ({error})")
+            continue
         if library is None:
             problems.append(f"libfuse {version} is not installed")
         elif os.geteuid() != 0 and shutil.which(_HELPERS[version]) is None:
@@ -42,16 +48,36 @@ def unmount_command(mountpoint: str, lazy: bool) -> list[str]:
     return [helper, "-uz" if lazy else "-u", mountpoint]
 
 
-def _library(version: int) -> str | None:
-    # Both bindings take a library in an unusual place from this variable.
-    chosen = os.environ.get("FUSE_LIBRARY_PATH")
-    for name in [chosen] if chosen else _LIBRARIES[version]:
+def _installed_library(version: int) -> str | None:
+    """Raises OSError if there is one, but none that loads."""
+    failure = None
+    for name in _LIBRARIES[version]:
         try:
-            if ctypes.CDLL(name).fuse_version() // 10 in ((3, *range(30, 40)) if version == 3 else (2,)):
-                return name
-        except (OSError, AttributeError):
-            continue
+            ctypes.CDLL(name)
+        except OSError as error:
+            if not str(error).startswith(f"{name}: cannot open shared object file"):  # dlopen sets no errno
+                failure = error
+        else:
+            return name
+    if failure is not None:
+        raise failure
     return None
+
+
+def _version_of_chosen(library: str, wanted: int | None) -> int:
+    try:
+        number = ctypes.CDLL(library).fuse_version()  # 29 for 2.9, 32 for 3.2, 314 for 3.14
+    except OSError as error:
+        problem = f"does not load ({error})"
+    except AttributeError:
+        problem = f"names {library}, which is not libfuse"
+    else:
+        version = int(str(number)[0])
+        if version in _LIBRARIES and wanted in (None, version):
+            return version
+        problem = f"names {library}, which is libfuse {version} and not {wanted or '2 or 3'}"
+    remedy = f"correct it, or unset it to use the system's libfuse, which comes from {_INSTALL[wanted or 3]}"
+    raise FuseUnavailableError(f"FUSE_LIBRARY_PATH {problem}; {remedy}. {WITHOUT_FUSE}")
 
 
 def _check_device() -> None:
