@@ -4,14 +4,28 @@
 #   $root                    the checkout
 #   need NAME...             install those of these system packages that are missing (`is_here` lists the names)
 #   environment FLAG...      bring .venv up to uv.lock and put it on PATH; the flags are those of `uv sync`
+#   check NAME COMMAND...    run it and go on; `finish` then names those that failed, and exits
 #
-# Both are quick and silent when there is nothing to do.
+# `need` and `environment` are quick and silent when there is nothing to do.
 
 root=$(dirname "$(dirname "$(readlink -f "$0")")")
 
 say() { printf '%s\n' "$*" >&2; }
 die() { say "$@"; exit 1; }
 has() { command -v "$1" >/dev/null 2>&1; }
+
+failed=
+check() {
+    name=$1
+    shift
+    say "== $name"
+    "$@" || failed="$failed, $name"
+}
+
+finish() {
+    [ -z "$failed" ] || die "Failed:${failed#,}"
+    say "All checks passed."
+}
 
 # Sets $python, keeping to that of an existing .venv.
 find_python() {
@@ -33,6 +47,7 @@ is_here() {
         nginx) has nginx || [ -x /usr/sbin/nginx ] ;;
         jdk) has javac ;;
         lz4-java) [ -e /usr/share/java/lz4-java.jar ] || [ -e /usr/lib/java/lz4-java.jar ] ;;
+        imagej) [ -e /usr/share/java/ij.jar ] ;;
         chromium) { has chromium || has chromium-browser; } && has chromedriver ;;
         compiler) has c++ && "$python" -c 'import sysconfig; open(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null ;;
         *) has "$1" ;; # a program in a package of its own name, such as git or bindfs
@@ -45,6 +60,7 @@ packages_of() {
         apt-get:libfuse2) echo libfuse2 ;;
         apt-get:jdk) echo default-jdk-headless ;;
         apt-get:lz4-java) echo liblz4-java ;;
+        apt-get:imagej) echo libij-java ;;
         apt-get:hexdump) echo bsdextrautils ;;
         apt-get:chromium) echo chromium chromium-driver ;;
         apt-get:compiler) echo g++ python3-dev ;;
@@ -54,6 +70,7 @@ packages_of() {
         dnf:hexdump) echo util-linux ;;
         dnf:chromium) echo chromium chromedriver ;;
         dnf:compiler) echo gcc-c++ python3-devel ;;
+        *:setpriv) echo util-linux ;;
         *:pip) echo python3-pip ;;
         *) echo "$2" ;;
     esac

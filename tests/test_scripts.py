@@ -209,10 +209,44 @@ def test_every_check_runs_and_any_can_fail_the_whole(machine, failing):
 @pytest.mark.parametrize(("tests", "corpus", "code"), [(0, None, 0), (1, None, 1), (0, 0, 0), (0, 1, 1), (1, 0, 1)])
 def test_ci_checks_a_corpus_where_there_is_one(machine, tmp_path, tests, corpus, code):
     machine.script(machine.root / "scripts/test", f"[ ! -t 0 ] && exit {tests}")
+    machine.script(machine.root / "scripts/check-installs", ":")
     machine.script(machine.root / ".venv/bin/python", 'exec "$@"')
     if corpus is not None:
         machine.script(tmp_path / "shared/tools/check_corpus.py", f"exit {corpus}")
     assert machine.run(".ci/run", typed="").returncode == code
+
+
+@pytest.mark.parametrize("failing", ["check-installs", "--set manifest", "--set reports", "--set lab"])
+def test_ci_fails_with_an_install_or_any_set_of_the_corpus(machine, tmp_path, failing):
+    machine.script(machine.root / "scripts/test", ":")
+    machine.script(machine.root / ".venv/bin/python", 'exec "$@"')
+    for script in (machine.root / "scripts/check-installs", tmp_path / "shared/tools/check_corpus.py"):
+        machine.script(script, f'case "$0 $*" in *"{failing}"*) exit 1 ;; esac')
+    assert machine.run(".ci/run").returncode == 1
+
+
+def test_the_tests_install_their_programs_and_still_accept_viewer(machine):
+    machine.set_user(0)
+    with open(machine.root / "scripts/setup.sh", "a") as setup:
+        setup.write(f'is_here() {{ grep -q "apt-get install" {machine.bin.parent}/calls; }}\n')
+    for name in ("apt-get", "service", "update-rc.d", "ruff", "mypy", "lint-imports", "pytest"):
+        machine.stand_in(name)
+    assert machine.run("scripts/test", "--viewer", "-x").returncode == 0
+    assert {"chromium", "chromium-driver", "libij-java", "fuse-overlayfs", "util-linux"} < set(machine.calls[1].split())
+    assert machine.calls[-1] == "pytest -n 2 -x"
+
+
+@pytest.mark.parametrize(("micromamba", "code"), [(None, 0), ("exit 1", 1)])
+def test_a_missing_micromamba_is_said_and_a_failing_one_fails(machine, micromamba, code):
+    with open(machine.root / "scripts/setup.sh", "a") as setup:
+        setup.write("is_here() { :; }\n")
+    machine.stand_in("uname", then="echo x86_64")
+    machine.stand_in("uv", then='[ "$1" != python ]')
+    if micromamba:
+        machine.stand_in("micromamba", then=micromamba)
+    done = machine.run("scripts/check-installs", "newest")
+    assert done.returncode == code
+    assert ("Failed: newest" if micromamba else "micromamba is missing") in done.stderr
 
 
 def test_the_committed_samples_are_what_their_script_writes(tmp_path):
