@@ -62,6 +62,13 @@ def test_damaged_consolidated_metadata_spoils_only_the_listing(tmp_path, server)
         np.testing.assert_array_equal(read_tree(tree, "raw"), VOXELS)
 
 
+def test_labels_in_a_folder_that_is_no_group_open_by_name(tmp_path, server):
+    write_ome_zarr(tmp_path / "image", [VOXELS])
+    write_ome_zarr(tmp_path / "image/labels/cells", [VOXELS // 16])
+    with chunkfs.open(f"{server.url}/image") as tree:
+        np.testing.assert_array_equal(read_tree(tree, "labels/cells/s0"), VOXELS // 16)
+
+
 @both_versions
 def test_labels_come_from_their_list(tmp_path, server, version):
     write_ome_zarr(tmp_path / "image", [VOXELS], version=version)

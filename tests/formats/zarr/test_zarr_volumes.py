@@ -99,14 +99,36 @@ def test_scan_ignores_strays_and_chunks_left_by_a_larger_shape(tmp_path):
 
 
 @pytest.mark.parametrize(("version", "lost", "whole"), [(2, "0.0.1", "0.0.2"), (3, "c/0/0/1", "c/0/0/2")])
-def test_scan_warns_once_of_a_copy_that_did_not_finish(tmp_path, caplog, version, lost, whole):
-    volume = volume_of(write_zarr(tmp_path, VOXELS, chunk=1, version=version))
+def test_a_copy_that_did_not_finish_is_warned_of_and_is_damage_to_a_scan(tmp_path, version, lost, whole):
+    write_zarr(tmp_path, VOXELS, chunk=1, version=version)
     lost, whole = tmp_path / lost, tmp_path / whole
     leftover = lost.rename(lost.with_name(f".{lost.name}.Xa3bQz"))
     whole.with_name(f".{whole.name}.Xa3bQz").touch()
-    scanned(volume)
-    scanned(volume)
-    assert caplog.messages == [f"{leftover} is left from a copy that did not finish, and {lost.name} is missing"]
+    message = f"{lost}: is missing, though there is a {leftover.name} (unfinished copy?)"
+    assert node_of(tmp_path).warnings == (message,)
+    cells, errors = scanned(volume_of(tmp_path))
+    assert (len(cells), errors) == (VOXELS.size - 1, [message])
+
+
+def test_a_leftover_is_found_by_a_scan_of_few_files_too(tmp_path):
+    shard = write_two_shards(tmp_path)
+    shard.rename(shard.with_name(".0.Xa3bQz"))
+    cells, (error,) = scanned(volume_of(tmp_path))
+    assert len(cells) == 8
+    assert error.startswith(f"{shard}: is missing")
+
+
+@pytest.mark.parametrize("arrangement", ARRANGEMENTS, ids=str)
+def test_an_array_that_is_moved_away_is_not_an_empty_one(tmp_path, arrangement):
+    voxels = np.zeros((16, 8, 8), "uint8")
+    voxels[0, 0, 0] = 1
+    volume = volume_of(write_zarr(tmp_path / "array", voxels, chunk=1, **arrangement))
+    (tmp_path / "array").rename(tmp_path / "moved")
+    with pytest.raises(SourceError, match="is gone"):
+        volume.locate((0, 0, 0))
+    cells, errors = scanned(volume)
+    assert not cells
+    assert "is gone" in errors[0]
 
 
 def test_scan_joins_both_separators(tmp_path):

@@ -8,6 +8,7 @@ from chunkfs.formats.zarr import meaning
 from chunkfs.formats.zarr.documents import METADATA_FILES, Document, open_level, read_document
 from chunkfs.formats.zarr.groups import ZarrGroup
 from chunkfs.formats.zarr.images import open_image
+from chunkfs.formats.zarr.volumes import leftover_warnings
 from chunkfs.storage import Place
 
 _CHUNK_NAME = re.compile(r"(c|[0-9]+)(\.[0-9]+)*")
@@ -29,14 +30,16 @@ def recognise(place: Place, opener: Opener) -> Node | None:
 
 def _open_array(array: Document) -> Array:
     level = open_level(array)
-    if level.volume.dtype.kind not in "bui":
-        return Array(level=level)
-    max_id = meaning.max_id(array.ome, array.ome.get("image-label"))
+    is_integer = level.volume.dtype.kind in "bui"
+    max_id = meaning.max_id(array.ome, array.ome.get("image-label")) if is_integer else None
     # OME-Zarr keeps them at labels/NAME/LEVEL, and CREMI's convention at labels/NAME.
-    is_labels = "image-label" in array.ome or "labels" in (array.place.parent.name, array.place.parent.parent.name)
-    if max_id is None:
-        return Array(level=level, is_labels=is_labels)
-    return Array(level=level, attributes={"maxId": max_id}, is_labels=True)
+    is_marked = "image-label" in array.ome or "labels" in (array.place.parent.name, array.place.parent.parent.name)
+    return Array(
+        level=level,
+        attributes={} if max_id is None else {"maxId": max_id},
+        is_labels=is_integer and (is_marked or max_id is not None),
+        warnings=tuple(leftover_warnings(level.volume)),
+    )
 
 
 def _refuse_part(file: Place) -> None:

@@ -13,6 +13,7 @@ from chunkfs.formats.zarr.documents import Document, open_level, read_document
 from chunkfs.formats.zarr.groups import ZarrGroup
 from chunkfs.formats.zarr.multiscales import Axis, Multiscale, axis_names, implied_axes, parse_multiscale
 from chunkfs.formats.zarr.transformations import Placement
+from chunkfs.formats.zarr.volumes import leftover_warnings
 from chunkfs.storage import Child, Place, Presence
 
 
@@ -87,6 +88,7 @@ def _pyramid(
     finest, *coarser = calibrate(levels, placements, axes, warnings)
 
     ome, lengths = group.ome, dict(zip(axis_names(axes), finest.volume.shape, strict=True))
+    leftovers = [warning for level in levels for warning in leftover_warnings(level.volume)]
     max_id = meaning.max_id(ome, ome.get("image-label"), finest.metadata.get("attributes"))
     max_id = max_id if finest.volume.dtype.kind in "ui" else None
     return Pyramid(
@@ -94,7 +96,7 @@ def _pyramid(
         is_labels="image-label" in ome or group.place.parent.name == "labels" or max_id is not None,
         max_id=max_id,
         channels=meaning.channels(ome, lengths.get("c", 1)),
-        warnings=tuple(f"{group.place}: {warning}" for warning in dict.fromkeys(warnings)),
+        warnings=(*(f"{group.place}: {warning}" for warning in dict.fromkeys(warnings)), *leftovers),
         beside=_Labels(group, opener),
     )
 

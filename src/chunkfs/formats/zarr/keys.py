@@ -1,21 +1,21 @@
 """The names of an array's chunk or shard files, and finding the ones that exist."""
 
 import itertools
-import logging
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from chunkfs.errors import SourceError, UnlistableError, printable
+from chunkfs.errors import SourceError, StoreError, UnlistableError
+from chunkfs.formats.leftovers import real_name, unfinished
+from chunkfs.formats.sample import first_children
 from chunkfs.grid import Box, Cell, parse_index
-from chunkfs.storage import File, Place
+from chunkfs.storage import Child, File, Place
 
-log = logging.getLogger(__name__)
-
-_LEFTOVER = re.compile(r"\.((?:c\.)?[0-9]+(?:\.[0-9]+)*)\.[A-Za-z0-9]{6}")  # rsync's name for a file in transit
 _FEW = 32  # asking for this many names is cheaper than a listing, which may hold millions
 _BATCH = 1024
+_SAMPLED_FOLDERS = 4
+_QUICK_REQUEST_BYTES = 64 << 10  # a store whose requests cost no more can afford a few listings for each array
 
 Found = Iterator[list[Cell] | SourceError]
 
@@ -52,37 +52,97 @@ class Keys:
                 return file
         return None
 
-    def scan(self, folder: Place, cells: Box) -> Found:
-        """The cells in the box that have a file, each once."""
-        if cells.size <= _FEW:
+    def scan(self, folder: Place, cells: Box, grid: Box) -> Found:
+        """The cells in the box that have a file, each once. `grid` has all the array's files."""
+        # A whole array, however small, is listed where that is quick: only a listing shows what a copy has left.
+        if cells.size <= _FEW and not (cells.size and cells == grid and self._is_quick_to_list(folder)):
             few = list(cells.points()) if cells.size else []
             exist = folder.store.map(partial(_may_exist, folder, self._templates), few)
             if stored := list(itertools.compress(few, exist)):
                 yield stored
             return
-        seen_any = False
-        for found in self._walk(folder, cells, self.separator):
+        walk, seen_any = _Walk(folder, cells, folder.stored_children), False
+        for found in self._walk(walk, self.separator):
             seen_any = True
             yield found
         for separator in self._separators[1:]:
-            for found in self._walk(folder, cells, separator):
+            for found in self._walk(walk, separator):
                 if seen_any and isinstance(found, list):
                     found = [cell for cell in found if not _may_exist(folder, self._templates[:1], cell)]
                 yield found
 
-    def _walk(self, folder: Place, cells: Box, separator: str) -> Found:
-        if separator == ".":
-            return _batches(self._flat(folder, cells))
-        return _nested(folder / self.prefix[0] if self.prefix else folder, cells, ())
+    def leftover_warnings(self, folder: Place, cells: Box) -> list[str]:
+        """Of the first file that a copy left under a temporary name, if listing is quick and a few folders show one."""
+        if not self._is_quick_to_list(folder):
+            return []
+        walk = _Walk(folder, cells, lambda path: first_children(folder / path if path else folder))
+        with suppress(UnlistableError):
+            for found in itertools.islice(self._walk(walk, self.separator), _SAMPLED_FOLDERS):
+                if isinstance(found, SourceError) and not isinstance(found, StoreError):
+                    return [str(found)]
+        return []
 
-    def _flat(self, folder: Place, cells: Box) -> Iterator[Cell]:
-        skip = len(self.prefix)
-        for name in _names(folder):
-            parts = name.split(".")
-            if len(parts) == skip + self.rank and tuple(parts[:skip]) == self.prefix:
-                cell = tuple([index for part in reversed(parts[skip:]) if (index := parse_index(part)) is not None])
-                if len(cell) == self.rank and cells.holds(cell):
-                    yield cell
+    def _is_quick_to_list(self, folder: Place) -> bool:
+        return self.rank > 0 and folder.store.request_bytes <= _QUICK_REQUEST_BYTES
+
+    def _walk(self, walk: "_Walk", separator: str) -> Found:
+        if separator == ".":
+            return walk.files("", partial(self._parse_flat, walk.cells))
+        return walk.nested(self.prefix, ())
+
+    def _parse_flat(self, cells: Box, name: str) -> Cell | None:
+        parts, skip = name.split("."), len(self.prefix)
+        if len(parts) != skip + self.rank or tuple(parts[:skip]) != self.prefix:
+            return None
+        cell = tuple([index for part in reversed(parts[skip:]) if (index := parse_index(part)) is not None])
+        return cell if len(cell) == self.rank and cells.holds(cell) else None
+
+
+@dataclass(frozen=True)
+class _Walk:
+    """Over the files of `cells`. `children` lists a path below `folder`."""
+
+    folder: Place
+    cells: Box
+    children: Callable[[str], Iterable[Child]]
+
+    def nested(self, steps: tuple[str, ...], tail: Cell) -> Found:
+        """Walk the folder that holds the cells which end in `tail`."""
+        axis = len(self.cells.start) - len(tail) - 1
+        wanted = range(self.cells.start[axis], self.cells.stop[axis])
+        if axis and wanted.stop - wanted.start == 1:
+            yield from self.nested((*steps, str(wanted.start)), (wanted.start, *tail))
+            return
+
+        def parse(name: str) -> Cell | None:
+            index = parse_index(name)
+            return (index, *tail) if index is not None and index in wanted else None
+
+        for found in self.files("/".join(steps), parse):
+            if not axis or isinstance(found, SourceError):
+                yield found
+                continue
+            for longer in found:
+                yield from self.nested((*steps, str(longer[0])), longer)
+
+    def files(self, path: str, parse: Callable[[str], Cell | None]) -> Found:
+        """What `parse` makes of the names in one folder."""
+        parent, batch = self.folder / path if path else self.folder, []
+        try:
+            for name, _ in self.children(path):
+                if cell := parse(name):
+                    batch.append(cell)
+                elif (real := real_name(name)) and parse(real) and (parent / real).stat() is None:
+                    yield unfinished(parent, name)
+                if len(batch) == _BATCH:
+                    yield sorted(batch)
+                    batch = []
+        except UnlistableError:
+            raise
+        except SourceError as error:
+            yield error.detached()
+        if batch:
+            yield sorted(batch)
 
 
 def _may_exist(folder: Place, templates: tuple[str, ...], cell: Cell) -> bool:
@@ -90,43 +150,3 @@ def _may_exist(folder: Place, templates: tuple[str, ...], cell: Cell) -> bool:
         return any(folder.stored_file(template.format(*cell)) for template in templates)
     except SourceError:
         return True  # as in a listing; whoever reads it gets the error
-
-
-def _nested(folder: Place, cells: Box, tail: Cell) -> Found:
-    """Walk the folder that holds the cells which end in `tail`."""
-    axis = len(cells.start) - len(tail) - 1
-    wanted = range(cells.start[axis], cells.stop[axis])
-    if axis and wanted.stop - wanted.start == 1:
-        yield from _nested(folder / str(wanted.start), cells, (wanted.start, *tail))
-        return
-    indexes = (parse_index(name) for name in _names(folder))
-    for found in _batches((index, *tail) for index in indexes if index is not None and index in wanted):
-        if not axis or isinstance(found, SourceError):
-            yield found
-            continue
-        for longer in found:
-            yield from _nested(folder / str(longer[0]), cells, longer)
-
-
-def _names(folder: Place) -> Iterator[str]:
-    """Any error comes while iterating."""
-    for name, _ in folder.list():
-        if match := _LEFTOVER.fullmatch(name):
-            folder.store.cache.get((folder, "leftover", name), _warn_of_leftover, folder / name, folder / match[1])
-        else:
-            yield name
-
-
-def _warn_of_leftover(leftover: Place, real: Place) -> None:
-    if real.stat() is None:
-        log.warning("%s is left from a copy that did not finish, and %s is missing", printable(leftover), real.name)
-
-
-def _batches(cells: Iterator[Cell]) -> Found:
-    try:
-        while batch := sorted(itertools.islice(cells, _BATCH)):
-            yield batch
-    except UnlistableError:
-        raise
-    except SourceError as error:
-        yield error.detached()

@@ -33,6 +33,10 @@ def open_volume(folder: Place, array: ArrayMetadata) -> Volume:
     return PlainVolume(folder=folder, chunk_shape=serializer.shape, chain=array.chain, **common)
 
 
+def leftover_warnings(volume: Volume) -> list[str]:
+    return volume.keys.leftover_warnings(volume.folder, volume.files) if isinstance(volume, ZarrVolume) else []
+
+
 @dataclass(frozen=True, kw_only=True)
 class ZarrVolume(Volume):
     folder: Place
@@ -42,6 +46,11 @@ class ZarrVolume(Volume):
     @property
     def scans_everything(self) -> bool:
         return self.keys.is_flat
+
+    @property
+    def files(self) -> Box:
+        """The grid of its files."""
+        return self.grid
 
     def decode(self, cell: Cell, location: Location, data: Bytes) -> NDArray[Any]:
         return self.chain.decode(data)
@@ -67,7 +76,7 @@ class PlainVolume(ZarrVolume):
         return None if file is None else Location(file)
 
     def scan(self, cells: Box) -> Iterator[list[Cell] | SourceError]:
-        return self.keys.scan(self.folder, cells.intersect(self.grid))
+        return self.keys.scan(self.folder, cells.intersect(self.grid), self.files)
 
     def describe(self, cell: Cell | None = None) -> dict[str, str | int]:
         return {"encoding": str(self.chain)}
@@ -76,6 +85,10 @@ class PlainVolume(ZarrVolume):
 @dataclass(frozen=True, kw_only=True)
 class ShardedVolume(ZarrVolume):
     shard: Shard
+
+    @property
+    def files(self) -> Box:
+        return self.grid.cells(self.shard.counts)
 
     def locate(self, cell: Cell) -> Location | None:
         counts = self.shard.counts
@@ -88,7 +101,7 @@ class ShardedVolume(ZarrVolume):
 
     def scan(self, cells: Box) -> Iterator[list[Cell] | SourceError]:
         cells = cells.intersect(self.grid)
-        for found in self.keys.scan(self.folder, cells.cells(self.shard.counts)):
+        for found in self.keys.scan(self.folder, cells.cells(self.shard.counts), self.files):
             if isinstance(found, SourceError):
                 yield found
                 continue
