@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkfs.codecs import Bytes
+from chunkfs.errors import SourceError
 from chunkfs.formats.raw import first_axis_fastest, read_raw
 from chunkfs.formats.volume import Location, Volume
 from chunkfs.grid import Box, Cell, Vector
@@ -18,6 +19,7 @@ from chunkfs.storage import File
 # Large enough that a file's overhead in the mount, or a request's on a server, is small beside its bytes.
 SLAB_BYTES = 2 << 20
 _BATCH = 256
+_LEAST_SHARE = 1024  # of the data that a header declares, a file must hold one part in so many
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +70,16 @@ def slab_shape(shape: Vector, itemsize: int) -> Vector:
         slab.append(max(1, size) if size <= room else 1 << max(1, room).bit_length() - 1)
         room //= max(1, size)
     return tuple(slab)
+
+
+def check_length(file: File, stop: int) -> tuple[str, ...]:
+    """A warning if data that ends at `stop` is cut short. Refuses an absurd claim, whose chunks no one could list."""
+    if stop <= file.size:
+        return ()
+    cause = f"the data ends at byte {stop:,} but the file has {file.size:,} bytes (incomplete copy?)"
+    if stop > max(file.size * _LEAST_SHARE, 1 << 30):
+        raise SourceError(cause, file)
+    return (f"{cause}; the chunks beyond its end fail",)
 
 
 def every_cell(cells: Box) -> Iterator[list[Cell]]:

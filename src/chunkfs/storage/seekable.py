@@ -7,7 +7,7 @@ from chunkfs.limits import MAX_INDEX_BYTES, check_size
 from chunkfs.storage.base import File
 
 # Parsers make many small reads. A page costs a system call locally, and a round trip to a server.
-_LOCAL_PAGE, _REMOTE_PAGE = 8 << 10, 128 << 10
+_SMALLEST_PAGE, _LARGEST_PAGE = 8 << 10, 128 << 10
 
 
 class Seekable(io.RawIOBase):
@@ -16,7 +16,7 @@ class Seekable(io.RawIOBase):
     def __init__(self, file: File) -> None:
         self.file = file
         self.failure: Exception | None = None  # of the latest read that failed
-        self._page_bytes = _REMOTE_PAGE if file.place.store.is_remote else _LOCAL_PAGE
+        self._page_bytes = max(_SMALLEST_PAGE, min(file.place.store.request_bytes // 2, _LARGEST_PAGE))
         self._position = 0
 
     def readable(self) -> bool:

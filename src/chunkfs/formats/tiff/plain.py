@@ -1,0 +1,145 @@
+"""Pages that no metadata arranges, and those that tifffile has described with a shape."""
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkfs.errors import SourceError
+from chunkfs.formats.tiff.chain import DamagedChainError, find_offset, stretches
+from chunkfs.formats.tiff.pages import Page, read_page
+from chunkfs.formats.tiff.planes import Plane, StoredPlane, check_packed, consecutive
+from chunkfs.formats.tiff.series import MAX_SERIES, Series, by_letters, steps_of
+from chunkfs.storage import File
+
+_MOST_KINDS = 4096
+
+
+class _Groups(NamedTuple):
+    offsets: tuple[NDArray[np.uint64], ...]  # of the directories of each group
+    damage: str | None
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class GroupedPlanes:
+    """The pages that have one shape and type."""
+
+    file: File
+    first: int  # pages before this one belong to other series
+    group: int
+
+    def find(self, index: int) -> Plane:
+        groups = _groups(self.file, self.first)
+        if index >= len(groups.offsets[self.group]):
+            raise SourceError(f"the pages from z={index} on are lost: {groups.damage}", self.file)
+        return StoredPlane(self.file, groups.offsets[self.group].item(index))
+
+
+def plain_series(file: File, first: int = 0) -> list[Series]:
+    """One for each shape and type, whose z is its pages. Nothing records their number, so all must be visited."""
+    groups, found = _groups(file, first), []
+    for group, offsets in enumerate(groups.offsets):
+        page = read_page(file, offsets.item(0))
+        # Nobody knows how many pages are lost. One that fails keeps the rest from passing for the whole.
+        series = Series(
+            planes=GroupedPlanes(file, first, group),
+            page=page,
+            steps=steps_of([("z", len(offsets) + bool(groups.damage))]),
+        )
+        if groups.damage:
+            series = series.warning(f"{groups.damage}; z={len(offsets)} stands for the pages that are lost, and fails")
+        found.append(series)
+    return found
+
+
+def _groups(file: File, first: int) -> _Groups:
+    return file.cached(("tiff groups", first), _find_groups, file, first)
+
+
+def _find_groups(file: File, first: int) -> _Groups:
+    chain = list(stretches(file))
+    offsets = np.concatenate([stretch.offsets for stretch in chain])[first:]
+    kinds = np.concatenate([stretch.kinds for stretch in chain])[first:]
+    _, examples, kind_of_page = np.unique(kinds, return_index=True, return_inverse=True)
+    if len(examples) > _MOST_KINDS:
+        raise SourceError(f"has pages of {len(examples):,} shapes, but the limit is {_MOST_KINDS:,}", file)
+    groups: dict[object, int] = {}
+    group_of_kind = np.empty(len(examples), np.int32)
+    for kind in np.argsort(examples):  # writers may spell the same shape in several ways
+        page = read_page(file, offsets.item(examples[kind]))
+        likeness = (page.shape, page.dtype, page.notes.is_reduced, page.notes.is_mask)
+        group_of_kind[kind] = groups.setdefault(likeness, len(groups))
+    group_of_page = group_of_kind[kind_of_page]
+    members = tuple(offsets[group_of_page == group] for group in range(len(groups)))
+    return _Groups(members, chain[-1].damage, offsets.nbytes + 128 * len(groups))
+
+
+def shaped_series(file: File) -> list[Series]:
+    """tifffile starts each array with its shape. From the first page that has none, the rest is plain."""
+    found: list[Series] = []
+    number = 0
+    while len(found) < MAX_SERIES:
+        try:
+            offset = find_offset(file, number)
+        except DamagedChainError as error:
+            return [series.warning(f"{error.cause}; what follows is lost") for series in found]
+        if offset is None:
+            return found
+        page = read_page(file, offset)
+        stated = _stated_shape(page)
+        if stated is None or not stated.shape:  # a page that was appended by itself says nothing of the others
+            return found + plain_series(file, number)
+        count = math.prod(stated.shape)
+        planes = consecutive(file, number, count, stated.is_lone)
+        warnings = stated.warnings + check_packed(planes, page, count)
+        series = Series(planes=planes, page=page, name=stated.name, warnings=warnings)
+        found += by_letters(series, stated.letters, stated.shape)
+        number += 1 if stated.is_lone else count
+    raise SourceError(f"has more than {MAX_SERIES:,} series, which is the limit")
+
+
+class _Stated(NamedTuple):
+    letters: str
+    shape: list[int]  # of the planes
+    is_lone: bool
+    name: str
+    warnings: tuple[str, ...]
+
+
+def _stated_shape(page: Page) -> _Stated | None:
+    document = next(filter(None, map(_parse, page.notes.descriptions)), {})
+    shape, letters = document.get("shape"), document.get("axes")
+    if not isinstance(shape, list) or not all(type(size) is int and size > 0 for size in shape):
+        return None
+    letters = letters.upper() if isinstance(letters, str) and len(letters) == len(shape) else "Q" * len(shape)
+    axes = [(letter, size) for letter, size in zip(letters, shape, strict=True) if size > 1]
+    width, height, depth, samples = page.shape
+    is_planar = page.segment_shape[3] < samples
+    order = [("ZQ", depth), ("YQ", height), ("XQ", width)]
+    order.insert(0 if is_planar else 3, ("SCQ", samples))
+    inner = [axis for axis in order if axis[1] > 1]
+    outer = len(axes) - len(inner)
+    if outer < 0 or [size for _, size in axes[outer:]] != [size for _, size in inner]:
+        return None
+    warnings: tuple[str, ...] = ()
+    if any(letter not in usual for (letter, _), (usual, _) in zip(axes[outer:], inner, strict=True)):
+        warnings = (f"its axes are called {letters}, but the rows and columns of its pages are shown as y and x",)
+    letters, shape = "".join(letter for letter, _ in axes[:outer]), [size for _, size in axes[:outer]]
+    name = document.get("name")
+    return _Stated(letters, shape, document.get("truncated") is True, name if isinstance(name, str) else "", warnings)
+
+
+def _parse(description: str) -> dict[str, Any] | None:
+    if old := re.fullmatch(r"shape=\(([0-9, ]*)\)", description):
+        description = f'{{"shape": [{old[1].rstrip(", ")}]}}'
+    if not description.startswith("{") or '"shape"' not in description:
+        return None
+    try:
+        return dict(json.loads(description))
+    except (ValueError, RecursionError):
+        return None
