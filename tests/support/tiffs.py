@@ -1,1 +1,115 @@
+"""TIFF and MRC files from tifffile and mrcfile, and the means to read and spoil them."""
+
+import json
+import struct
+
+import mrcfile
+import numpy as np
+import tifffile
+
+import chunkfs
+from chunkfs.storage.local import LocalStore
+
+
+def write_tiff(path, array_xyz, **options):
+    tifffile.imwrite(path, array_xyz.T, **{"photometric": "minisblack", **options})
+    return path
+
+
+def write_pages(path, pages, **options):
+    """One directory for each page, in front of its data, and no word on what they mean."""
+    with tifffile.TiffWriter(path) as writer:
+        for page in pages:
+            writer.write(page, metadata=None, **options)
+    return path
+
+
+def write_slices(folder, array_xyz, name="z{}.tif", numbers=None, **options):
+    for number, plane in zip(numbers or range(array_xyz.shape[2]), array_xyz.T, strict=True):
+        (path := folder / name.format(number)).parent.mkdir(parents=True, exist_ok=True)
+        tifffile.imwrite(path, plane, **options)
+    return folder
+
+
+def write_mrc(path, array_xyz, **fields):
+    with mrcfile.new(path, np.ascontiguousarray(array_xyz.T), overwrite=True) as file:
+        for name, value in fields.items():
+            file.header[name] = value
+    return path
+
+
+def ome_xml(shape_xyzct, data, order="XYZCT", uuid=None, pixels="", type="uint16"):
+    """`data` has the attributes of each TiffData, and the name of its file if any."""
+    sizes = " ".join(f'Size{axis}="{size}"' for axis, size in zip("XYZCT", shape_xyzct, strict=True))
+    elements = "".join(
+        f"<TiffData {where}>{name and f'<UUID FileName={name!r}>urn:uuid:{name}</UUID>'}</TiffData>"
+        for where, name in data
+    )
+    own = f' UUID="urn:uuid:{uuid}"' if uuid else ""
+    return (
+        f'<?xml version="1.0"?><OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06"{own}><Image ID="Image:0">'
+        f'<Pixels ID="Pixels:0" DimensionOrder="{order}" Type="{type}" {sizes} {pixels}>{elements}</Pixels>'
+        "</Image></OME>"
+    )
+
+
+def patch(path, offset, format, *values):
+    with path.open("r+b") as file:
+        file.seek(offset)
+        file.write(struct.pack(format, *values))
+    return path
+
+
+def set_tag(path, name, value, page=0):
+    with tifffile.TiffFile(path, mode="r+b") as file:
+        file.pages[page].tags[name].overwrite(value)
+    return path
+
+
+def set_next(path, page, offset):
+    """Make a page of a little-endian classic TIFF point at another directory."""
+    with tifffile.TiffFile(path) as file:
+        at = file.pages[page].offset + 2 + 12 * len(file.pages[page].tags)
+    return patch(path, at, "<I", offset)
+
+
+def cut(path, size):
+    with path.open("r+b") as file:
+        file.truncate(size)
+    return path
+
+
+def read(source, path="s0", **options):
+    """Indexed x, y, z, t, c."""
+    with chunkfs.open(source, channels="axis", **options) as tree:
+        return tree.array(path)[...]
+
+
+def attributes(source, path="s0", **options):
+    with chunkfs.open(source, **options) as tree:
+        return dict(json.loads(tree.read_bytes(f"{path}/attributes.json")))
+
+
+def record_reads(monkeypatch):
+    """A list that gets the name and length of each read of a local file."""
+    reads, original = [], LocalStore.read
+
+    def read(store, key, *rest):
+        data = original(store, key, *rest)
+        reads.append((key.rpartition("/")[2], len(data)))
+        return data
+
+    monkeypatch.setattr(LocalStore, "read", read)
+    return reads
+
+
+READY = {
+    "tiff-tiles": (lambda path, array: write_tiff(path, array, tile=(16, 16), compression="zlib"), "s0", False),
+    "tiff-raw": (lambda path, array: write_tiff(path, array, bigtiff=True, byteorder=">"), "s0", False),
+    "ome-tiff": (
+        lambda path, array: write_tiff(path, array, ome=True, metadata={"axes": "ZYX"}, compression="lzw"),
+        "s0",
+        False,
+    ),
+}
 SAMPLES = {}

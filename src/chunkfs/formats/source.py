@@ -1,33 +1,66 @@
 """What the user gave as SOURCE, as the root node."""
 
+import itertools
+
+from chunkfs.addresses import is_url
 from chunkfs.cache import Cache
 from chunkfs.errors import SourceError, UnlistableError
 from chunkfs.formats import open_node
+from chunkfs.formats.hints import MOST_NAMES, hints
 from chunkfs.formats.nodes import Blob, Node
 from chunkfs.options import AccessOptions
-from chunkfs.storage import open_source
+from chunkfs.patterns import split_pattern
+from chunkfs.storage import Place, Presence, open_source
+
+_WHAT_WE_READ = (
+    "Neuroglancer precomputed, WKW, Blosc2, Zarr, N5, TIFF (also BigTIFF, ImageJ and OME-TIFF), MRC, HDF5, "
+    "BigDataViewer, Imaris, a zip archive of any of these, or a quoted pattern of slices such as 'scan/*.tif'"
+)
 
 
 class Source:
-    """Close `place.store` when done."""
+    """Close `place.store` when done. For a pattern, `place` is the folder above the first wildcard."""
 
     def __init__(self, address: str, cache: Cache, access: AccessOptions) -> None:
-        self.place = open_source(address, cache, access)
+        folder, self._pattern = split_pattern(address)
+        if self._pattern and is_url(address) and _exists(address, cache, access):
+            folder, self._pattern = address, ()
+        self.place: Place = open_source(folder, cache, access)
+        self._is_local = not is_url(address)
         self._all_formats = access.all_formats
+        self._stack: Node | None = None
 
     def open(self) -> Node:
         """Reads the metadata as it is now. Never a plain file."""
+        if self._pattern:
+            from chunkfs.formats.pattern import open_pattern
+
+            # Matched only once, so that a file which comes or goes never moves the others along z.
+            self._stack = self._stack or open_pattern(self.place, self._pattern)
+            return self._stack
         node = open_node(self.place, self._all_formats or self.place.is_file())
         if isinstance(node, Blob):
-            raise SourceError("is not a folder, nor a file in a format that chunkfs reads", self.place)
+            what = "is not a folder, nor a file in a format that chunkfs reads"
+            raise SourceError(f"{what}{'' if node.size else ' (it is empty)'}. It reads {_WHAT_WE_READ}", self.place)
         return node
 
     def check_folder(self) -> list[str]:
         """For a source that is a plain folder: refuses one that cannot be shown, and gives what to tell the user."""
         try:
-            is_empty = next(self.place.list(), None) is None
+            children = list(itertools.islice(self.place.list(), MOST_NAMES))
         except UnlistableError as error:
             raise SourceError(f"no metadata of a known format was found here: {error.cause}", self.place) from None
-        if is_empty and self.place.store.is_remote:
+        if not children and self.place.presence() is Presence.ABSENT:
             raise SourceError("nothing is stored here", self.place)
-        return []
+        # On a server, each folder would cost the mount another request.
+        return hints(self.place, children, self._all_formats, may_descend=self._is_local)
+
+
+def _exists(url: str, cache: Cache, access: AccessOptions) -> bool:
+    """Whether a URL with wildcards may be meant as it stands. Brackets are common in names, and stars are not."""
+    place = open_source(url, cache, access)
+    try:
+        presence = place.presence()
+        return presence is not Presence.ABSENT and not (presence is Presence.UNKNOWN and "*" in place.key)
+    finally:
+        place.store.close()

@@ -12,13 +12,13 @@ from chunkfs.codecs.compression import decompress
 from chunkfs.errors import SourceError
 from chunkfs.grid import Vector
 
-# By the value of the Compression tag.
+# By the value of the Compression tag. PNG is left out: on damaged data, its decoder frees the buffer that we give it.
 COMPRESSIONS = {
     1: "raw", 2: "ccittrle", 3: "ccittfax3", 4: "ccittfax4", 5: "lzw", 7: "jpeg", 8: "zlib", 32773: "packbits",
     32946: "zlib", 33003: "jpeg2k", 33004: "jpeg2k", 33005: "jpeg2k", 34712: "jpeg2k", 34925: "xz", 34926: "zstd",
-    34927: "webp", 34933: "png", 50000: "zstd", 50001: "webp", 50013: "zlib",
+    34927: "webp", 50000: "zstd", 50001: "webp", 50013: "zlib",
 }  # fmt: skip
-IMAGE_CODECS = frozenset({"jpeg", "jpeg2k", "png", "webp"})
+IMAGE_CODECS = frozenset({"jpeg", "jpeg2k", "webp"})
 NO_PREDICTOR, DIFFERENCES, FLOAT_DIFFERENCES = 1, 2, 3
 
 _JPEG_END = b"\xff\xd9"

@@ -56,6 +56,13 @@ class TiffVolume(Volume):
     is_plain: bool  # whether the first page can be read in parts
     is_sparse: bool  # if not, every chunk exists, so listing reads nothing; segments that are left out still read
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        within = dict(zip("zc", self.page_shape[2:], strict=True))
+        for axis, size, step in zip(self.axes, self.shape, self.chunk_shape, strict=True):
+            if axis in within and size > within[axis] and within[axis] % step:
+                raise SourceError(f"its pages divide {axis} otherwise than those of the first file")
+
     def locate(self, cell: Cell) -> Location | None:
         index, box = self._on_plane(self.box(cell))
         plane = self.planes.find(index)
