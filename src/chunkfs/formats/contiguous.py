@@ -84,8 +84,7 @@ def check_length(file: File, stop: int) -> tuple[str, ...]:
 
 def every_cell(cells: Box) -> Iterator[list[Cell]]:
     """In batches, first axis fastest, and lazily: a damaged header may claim any number."""
-    strides = first_axis_fastest(cells.shape, 1)
-    steps = list(zip(cells.start, strides, cells.shape, strict=True))
+    steps = list(zip(cells.start, first_axis_fastest(cells.shape, 1), cells.shape, strict=False))
     points = (tuple([start + at // stride % size for start, stride, size in steps]) for at in range(cells.size))
     while batch := list(itertools.islice(points, _BATCH)):
         yield batch

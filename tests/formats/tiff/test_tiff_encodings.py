@@ -108,7 +108,7 @@ def test_tiles_that_are_left_out(tmp_path, nodata):
     )
     assert_array_equal(read(path), np.vstack([tile.T, np.full((16, 16), nodata)]))
     with chunkfs.open(path) as tree:
-        assert ("1" in tree.listdir("s0")) == bool(nodata)
+        assert tree.listdir("s0/1") == ["0"] * bool(nodata)
 
 
 def test_each_page_may_be_cut_and_encoded_in_its_own_way(tmp_path):

@@ -28,7 +28,7 @@ def write_set(folder, describe=lambda name: ome_xml(SHAPE, SET, uuid=name)):
     return folder
 
 
-@pytest.mark.parametrize("order", map("".join, itertools.permutations("ZTC")))
+@pytest.mark.parametrize("order", ["".join(order) for order in itertools.permutations("ZTC")])
 def test_every_dimension_order(tmp_path, order):
     array = noise((9, 7, 5, 2, 3), "u2")
     stored = array.transpose(0, 1, *(2 + "ZTC".index(axis) for axis in order))

@@ -41,8 +41,8 @@ def test_an_imagej_stack_in_colour(tmp_path):
 def test_imagej_beyond_four_gibibytes_has_one_directory(tmp_path):
     shape = (1100, 2048, 2048)
     options = {"imagej": True, "truncate": True, "metadata": {"axes": "ZYX"}, "returnoffset": True}
-    offset, size = tifffile.imwrite(path := tmp_path / "a.tif", shape=shape, dtype="u1", **options)
-    with chunkfs.open(patch(path, offset + size - 1, "B", 42)) as tree:
+    offset, _ = tifffile.imwrite(path := tmp_path / "a.tif", shape=shape, dtype="u1", **options)
+    with chunkfs.open(patch(path, offset + np.prod(shape) - 1, "B", 42)) as tree:
         assert tree.array("s0").shape == shape[::-1]
         assert tree.array("s0")[-2:, -1, -1].tolist() == [0, 42]
 

@@ -92,7 +92,8 @@ def _dtype(mode: int, imod_flags: int | None) -> np.dtype[Any]:
         return np.dtype("u1")
     if mode == _COMPLEX_INTEGERS:
         return np.dtype([("real", "i2"), ("imag", "i2")])
-    return np.dtype(lab_library("mrcfile.utils", "MRC").dtype_from_mode(mode))
+    dtype: np.dtype[Any] = lab_library("mrcfile.utils", "MRC").dtype_from_mode(mode)
+    return dtype
 
 
 def _voxel_size(header: Any, axis: str) -> float | None:

@@ -65,7 +65,8 @@ class StackVolume(Volume):
         return every_cell(cells.intersect(self.grid))
 
     def describe(self, cell: Cell | None = None) -> dict[str, str | int]:
-        return {"encoding": self.encoding} | ({} if cell is None else {"slice": self.names[cell[self.axis]]})
+        where = {} if cell is None else {"slice": self.names[cell[self.axis]]}
+        return {"encoding": self.encoding, **where}
 
     def _inner(self, vector: Vector, value: int) -> Vector:
         return stacked(vector, self.axis, value)[: len(self.slice_axes)]

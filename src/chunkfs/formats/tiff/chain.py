@@ -29,7 +29,7 @@ class Header(NamedTuple):
 
     byte_order: str
     first: int
-    count: struct.Struct
+    tag_count: struct.Struct
     entry: struct.Struct  # tag, type, count, and the value or where that is
     pointer: struct.Struct
 
@@ -85,12 +85,12 @@ def read_directory(file: File, header: Header, offset: int, data: bytes | memory
             )
         return data if length <= len(data) else file.read(offset, offset + length)
 
-    (count,) = header.count.unpack_from(first_bytes(header.count.size))
+    (count,) = header.tag_count.unpack_from(first_bytes(header.tag_count.size))
     if offset < 8 or not 0 < count <= _MOST_TAGS:
         raise DamagedChainError(f"the directory at byte {offset:,} claims {count:,} tags", file)
-    end = header.count.size + count * header.entry.size
+    end = header.tag_count.size + count * header.entry.size
     data = first_bytes(end + header.pointer.size)
-    entries = list(header.entry.iter_unpack(data[header.count.size : end]))
+    entries = list(header.entry.iter_unpack(data[header.tag_count.size : end]))
     return Directory(entries, header.pointer.unpack_from(data, end)[0])
 
 

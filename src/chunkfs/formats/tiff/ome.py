@@ -151,12 +151,12 @@ def _runs(file: File, number: int, samples: int) -> _Runs:
     assert document is not None
     image, is_own = document.images[number], _is_own(file, document)
     sizes = _plane_counts(image, samples)
-    placed = {_plane(sizes, data): data for data in image.data if data.count != 0}  # the last word on a plane counts
+    placed = {_plane(sizes, data): data for data in image.data if data.length != 0}  # the last word on a plane counts
     starts = sorted(plane for plane in placed if plane is not None)
     runs: list[Run] = []
     for start, stop in zip(starts, [*starts[1:], sizes["z"] * sizes["t"] * sizes["c"]], strict=False):
         data = placed[start]
-        run = Run(start, min(data.count or stop, stop - start), data.page, None if is_own(data) else _name(data))
+        run = Run(start, min(data.length or stop, stop - start), data.page, None if is_own(data) else _name(data))
         last = runs[-1] if runs else None
         if last and (run.plane, run.page, run.name) == (last.plane + last.length, last.page + last.length, last.name):
             runs[-1] = last._replace(length=last.length + run.length)

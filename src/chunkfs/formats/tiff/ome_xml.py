@@ -21,7 +21,7 @@ class TiffData(NamedTuple):
     t: int
     c: int
     page: int
-    count: int | None  # type: ignore[assignment]  # None: as many as there are
+    length: int | None  # None: as many as there are
     name: str | None = None  # None: the file that holds the XML
     uuid: str | None = None
 

@@ -128,7 +128,7 @@ def convert(file: File, frame: Any, page: Any, notes: Notes) -> Page:
     elif offsets.all():
         row_bytes = encoding.row_bytes(segment_shape)
         check_length(file, row_bytes * height * depth * planar)
-        starts = np.arange(0, height, segment_shape[1], np.uint64)
+        starts = np.arange(0, height, segment_shape[1], dtype=np.uint64)
         sizes = np.minimum(segment_shape[1], height - starts) * row_bytes
         strips = offsets.reshape(-1, len(starts))
         if (strips == strips[:, :1] + starts * row_bytes).all() and (counts.reshape(strips.shape) >= sizes).all():

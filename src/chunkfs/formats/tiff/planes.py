@@ -1,5 +1,6 @@
 """Where the planes of a series are. Each class is a plain value, which finds a plane only when asked for it."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -12,7 +13,7 @@ from chunkfs.formats.tiff.pages import Page, read_page
 from chunkfs.storage import File
 
 
-class Plane(Protocol):
+class Plane(Hashable, Protocol):
     """A page in one version of a file."""
 
     @property

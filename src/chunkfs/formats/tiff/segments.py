@@ -63,7 +63,7 @@ def _decode_rows(encoding: Encoding, data: Bytes, stored: Vector, needed: Vector
     shape = (needed[2], stored[1] if needed[2] > 1 else needed[1], stored[0], stored[3])
     rows, limit = shape[0] * shape[1], stored[2] * stored[1] * row_bytes
     if encoding.has_reversed_bits:
-        data = imagecodecs.bitorder_decode(data)
+        data = imagecodecs.bitorder_decode(bytes(data))
     if codec.startswith("ccitt"):
         bits = getattr(imagecodecs, f"{codec}_decode")(data, rows, stored[0], **dict(encoding.options))
         return np.asarray(bits).reshape(shape).transpose(2, 1, 0, 3)
@@ -78,7 +78,9 @@ def _decode_rows(encoding: Encoding, data: Bytes, stored: Vector, needed: Vector
     native = dtype.newbyteorder("=")
     values: NDArray[Any]
     if encoding.bits != 8 * dtype.itemsize:
-        values = imagecodecs.packints_decode(data, native, encoding.bits, runlen=shape[2] * shape[3]).reshape(shape)
+        values = imagecodecs.packints_decode(bytes(data), native, encoding.bits, runlen=shape[2] * shape[3]).reshape(
+            shape
+        )
     else:  # the floating-point predictor has a byte order of its own
         values = np.frombuffer(data, native if encoding.predictor == FLOAT_DIFFERENCES else dtype).reshape(shape)
     if encoding.predictor == FLOAT_DIFFERENCES:

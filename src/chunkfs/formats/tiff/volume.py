@@ -132,8 +132,8 @@ class TiffVolume(Volume):
                 return error.detached()
 
         store = self.store
-        for batch in every_cell(Box(cells.start[2:], cells.stop[2:])) if len(self.axes) > 2 else [[()]]:
-            yield from filter(None, (store.map if store else map)(scan_plane, batch))
+        for batch in every_cell(Box(cells.start[2:], cells.stop[2:])):
+            yield from filter(None, store.map(scan_plane, batch) if store else map(scan_plane, batch))
 
     def describe(self, cell: Cell | None = None) -> dict[str, str | int]:
         where = {} if cell is None else {"plane": self._on_plane(self.box(cell))[0]}
