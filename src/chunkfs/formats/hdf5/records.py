@@ -1,0 +1,134 @@
+"""What a worker says about a file, in plain values. Vectors here are in HDF5's order: the last axis is fastest."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkfs.grid import Vector
+
+CELLS_PER_PAGE = 32  # how many neighbouring chunks are looked up at once
+
+
+class Fetch(NamedTuple):
+    """The worker needs these bytes of the file before it can answer."""
+
+    start: int
+    stop: int
+
+
+class Failure(NamedTuple):
+    cause: str
+
+
+class Link(NamedTuple):
+    target: bytes
+    file: str | None = None  # None for a soft link
+
+
+class Filter(NamedTuple):
+    id: int
+    options: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Chunked:
+    chunk_shape: Vector
+    chunk_bytes: int  # in the stored type, before any filter
+    filters: tuple[Filter, ...]
+    filters_edges: bool  # whether chunks that cross the edge are filtered like the rest
+    has_checksums: bool  # in its index; the B-tree that most writers use has none
+
+
+@dataclass(frozen=True)
+class Contiguous:
+    offset: int | None  # None if it was never written
+
+
+@dataclass(frozen=True)
+class Compact:
+    """Kept in the dataset's header, where only the library finds it."""
+
+
+class Segment(NamedTuple):
+    file: str
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class External:
+    segments: tuple[Segment, ...]
+
+
+class Run(NamedTuple):
+    """The indices that a selection takes along one axis: `count` blocks, `stride` apart."""
+
+    start: int
+    stride: int
+    blocks: int
+    block: int
+
+    @property
+    def size(self) -> int:
+        return self.blocks * self.block
+
+    @property
+    def stop(self) -> int:
+        return self.start + (self.blocks - 1) * self.stride + self.block
+
+
+class Source(NamedTuple):
+    """One mapping of a virtual dataset."""
+
+    file: str  # "." for the same file
+    path: bytes
+    taken: tuple[Run, ...] | None  # None for the whole of it
+    placed: tuple[Run, ...]
+
+
+@dataclass(frozen=True)
+class Virtual:
+    sources: tuple[Source, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Header:
+    """A group, or anything else that holds no voxels."""
+
+    address: int  # the same under each of an object's names
+    attributes: Mapping[str, Any]
+    nbytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetHeader(Header):
+    shape: Vector  # a scalar has one item, and items that are arrays add their axes
+    dtype: np.dtype[Any]
+    is_plain: bool  # whether items are stored as `dtype` has them, so that they need no conversion
+    fill: bytes | None
+    storage: Chunked | Contiguous | Compact | External | Virtual
+    dimension_names: tuple[str, ...]  # of netCDF and other dimension scales
+
+
+class Names(NamedTuple):
+    names: tuple[bytes, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(len, self.names)) + 48 * len(self.names)
+
+
+@dataclass(frozen=True)
+class Census:
+    """What a walk through a whole chunk index found. Cells are numbered in C order, and sorted."""
+
+    cells: NDArray[np.int64]
+    suspects: NDArray[np.int64]  # entries that are out of order, or whose bytes overlap
+    damage: str | None  # if so, `cells` may lack some
+
+    @property
+    def nbytes(self) -> int:
+        return self.cells.nbytes + self.suspects.nbytes

@@ -1,0 +1,209 @@
+"""A virtual dataset: a mosaic of selections from other datasets. The library would show a lost one as fill values."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkfs.codecs import Bytes
+from chunkfs.errors import SourceError, as_source_error
+from chunkfs.formats.contiguous import SLAB_BYTES, every_cell
+from chunkfs.formats.hdf5 import library
+from chunkfs.formats.hdf5.objects import Object, other_file
+from chunkfs.formats.hdf5.records import DatasetHeader, Run, Source, Virtual
+from chunkfs.formats.volume import Location, Volume
+from chunkfs.grid import Box, Cell, Vector
+from chunkfs.limits import check_size
+from chunkfs.storage import File
+
+Indices = NDArray[np.int64]
+OpenVolume = Callable[[Object, int], Volume]
+
+_MAX_DEPTH = 4
+
+
+class _Piece(NamedTuple):
+    """A source that has been opened. Runs are in N5 order."""
+
+    volume: Volume
+    taken: tuple[Run, ...]
+    placed: tuple[Run, ...]
+
+    @property
+    def axis_pairs(self) -> list[tuple[int, int]]:
+        """Each axis of the virtual dataset along which the piece is longer than 1, with the source's."""
+        return list(zip(_long_axes(self.placed), _long_axes(self.taken), strict=True))
+
+    def select(self, box: Box) -> tuple[list[Indices], list[Indices]]:
+        """Along each axis, the indices that it covers within `box`, and the source's indices for them."""
+        ranks = [_ranks(run, low, high) for run, low, high in zip(self.placed, *box, strict=True)]
+        theirs = [np.array([run.start]) for run in self.taken]
+        for axis, source_axis in self.axis_pairs:
+            theirs[source_axis] = _indices(self.taken[source_axis], ranks[axis])
+        return [_indices(run, rank) - low for run, rank, low in zip(self.placed, ranks, box.start, strict=True)], theirs
+
+
+class _Sources(NamedTuple):
+    sources: tuple[Source, ...]
+    starts: Indices  # of their bounding boxes, in N5 order
+    stops: Indices
+    nbytes: int
+
+
+def open_virtual(dataset: Object, open_volume: OpenVolume, depth: int) -> Volume:
+    """Its chunks follow those of its first source, which the others usually share, so that each is decoded once."""
+    header = dataset.dataset
+    if depth >= _MAX_DEPTH:
+        raise SourceError(f"is a virtual dataset that leads back to itself, or through more than {_MAX_DEPTH} others")
+    first = _open_piece(dataset.file, dataset.path, cast(Virtual, header.storage).sources[0], open_volume, depth)
+    chunk_shape = [1] * len(header.shape)
+    for axis, source_axis in first.axis_pairs:
+        chunk_shape[axis] = min(first.volume.chunk_shape[source_axis], header.shape[::-1][axis])
+    if not first.axis_pairs:  # sources of single items
+        chunk_shape[0] = max(1, min(header.shape[-1], SLAB_BYTES >> 12))
+    return VirtualVolume(
+        shape=header.shape[::-1],
+        chunk_shape=tuple(chunk_shape),
+        dtype=header.dtype,
+        fill=header.fill,
+        file=dataset.file,
+        path=dataset.path,
+        item=header.dtype,
+        open_volume=open_volume,
+        depth=depth,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class VirtualVolume(Volume):
+    file: File
+    path: bytes
+    item: np.dtype[Any]  # as the file has it; `dtype` may be another reading of the same bits
+    open_volume: OpenVolume
+    depth: int
+
+    def locate(self, cell: Cell) -> Location | None:
+        box, found = self.box(cell), []
+        for source in self._sources_in(box):
+            piece = _open_piece(self.file, self.path, source, self.open_volume, self.depth)
+            if not np.can_cast(piece.volume.dtype, self.item):
+                raise _refusal(self.file, self.path, source, f"holds {piece.volume.dtype}, not {self.item}")
+            cells = itertools.product(*(list(groups) for groups in _by_cell(piece.volume, piece.select(box)[1])))
+            found.append((piece, tuple(map(piece.volume.locate, cells))))
+        return Location(self.file, 0, 0, tuple(found)) if found else None
+
+    def decode(self, cell: Cell, location: Location, data: Bytes) -> NDArray[Any]:
+        box = self.box(cell)
+        voxels = np.empty(box.shape, self.item, order="F")
+        voxels[...] = _fill(self.fill, self.item)
+        for piece, locations in cast(Sequence[tuple[_Piece, Sequence[Location | None]]], location.detail):
+            ours, theirs = piece.select(box)
+            voxels[_grid(ours)] = _gather(piece.volume, theirs, locations).reshape(list(map(len, ours)))
+        return voxels.view(self.dtype)
+
+    def scan(self, cells: Box) -> Iterator[list[Cell]]:
+        for batch in every_cell(cells.intersect(self.grid)):
+            if covered := [cell for cell in batch if self._sources_in(self.box(cell))]:
+                yield covered
+
+    def describe(self, cell: Cell | None = None) -> dict[str, str | int]:
+        return {"encoding": "virtual"}
+
+    def _sources_in(self, box: Box) -> list[Source]:
+        sources, starts, stops, _ = self.file.cached(("virtual", self.path), self._list_sources)
+        near = (sources[at] for at in np.flatnonzero(((starts < box.stop) & (stops > box.start)).all(axis=1)))
+        return [source for source in near if all(map(len, map(_ranks, source.placed[::-1], *box)))]
+
+    def _list_sources(self) -> _Sources:
+        header: DatasetHeader = library.recall(self.file, "entry", self.path)
+        sources = cast(Virtual, header.storage).sources
+        starts = np.array([[run.start for run in source.placed[::-1]] for source in sources])
+        stops = np.array([[run.stop for run in source.placed[::-1]] for source in sources])
+        return _Sources(sources, starts, stops, header.nbytes + 2 * starts.nbytes)
+
+
+def _open_piece(file: File, path: bytes, source: Source, open_volume: OpenVolume, depth: int) -> _Piece:
+    holder = file if source.file == "." else other_file(file, path, source.file)
+    dataset = Object.root(holder).find(source.path)
+    if dataset is None:
+        raise _refusal(file, path, source, "is missing")
+    volume = open_volume(dataset, depth + 1)
+    taken = source.taken[::-1] if source.taken else tuple(Run(0, size, 1, size) for size in volume.shape)
+    if len(taken) != len(volume.shape) or any(run.stop > size for run, size in zip(taken, volume.shape, strict=True)):
+        raise _refusal(file, path, source, "does not have all that is taken from it")
+    placed = source.placed[::-1]
+    if [run.size for run in taken if run.size != 1] != [run.size for run in placed if run.size != 1]:
+        raise _refusal(file, path, source, "has another shape than its place, and reshaping is not supported")
+    return _Piece(volume, taken, placed)
+
+
+def _refusal(file: File, path: bytes, source: Source, cause: str) -> SourceError:
+    where = "" if source.file == "." else f" in {source.file}"
+    return library.failure(file, path, f"its source {os.fsdecode(source.path)}{where} {cause}")
+
+
+def _long_axes(runs: Sequence[Run]) -> list[int]:
+    return [axis for axis, run in enumerate(runs) if run.size > 1]
+
+
+def _ranks(run: Run, low: int, high: int) -> Indices:
+    """Which of a run's indices, counting from its first, lie from `low` up to `high`."""
+
+    def before(index: int) -> int:
+        blocks, rest = divmod(max(0, index - run.start), run.stride)
+        return min(run.size, blocks * run.block + min(rest, run.block))
+
+    return np.arange(before(low), before(high))
+
+
+def _indices(run: Run, ranks: Indices) -> Indices:
+    return run.start + ranks // run.block * run.stride + ranks % run.block
+
+
+def _by_cell(volume: Volume, indices: Sequence[Indices]) -> list[dict[int, slice]]:
+    """Along each axis: for each cell that the ascending `indices` touch, which of them lie in it."""
+    groups = []
+    for along, step in zip(indices, volume.chunk_shape, strict=True):
+        cells, firsts = np.unique(along // step, return_index=True)
+        parts = itertools.starmap(slice, itertools.pairwise([*firsts.tolist(), len(along)]))
+        groups.append(dict(zip(cells.tolist(), parts, strict=True)))
+    return groups
+
+
+def _gather(volume: Volume, indices: Sequence[Indices], locations: Sequence[Location | None]) -> NDArray[Any]:
+    shape: Vector = tuple(map(len, indices))
+    voxels, groups = np.empty(shape, volume.dtype, order="F"), _by_cell(volume, indices)
+    for cell, location in zip(itertools.product(*groups), locations, strict=True):
+        parts = tuple(group[index] for group, index in zip(groups, cell, strict=True))
+        if location is None:
+            voxels[parts] = _fill(volume.fill, volume.dtype)
+        else:
+            chunk = location.file.cached((volume, cell, location), _read_chunk, volume, cell, location)
+            corner = volume.box(cell).start
+            inside = [along[part] - low for along, part, low in zip(indices, parts, corner, strict=True)]
+            voxels[parts] = chunk[_grid(inside)]
+    return voxels
+
+
+def _read_chunk(volume: Volume, cell: Cell, location: Location) -> NDArray[Any]:
+    file, start, stop, _ = location
+    try:
+        check_size("the chunk", (stop or 0) - start, 4 * volume.chunk_bytes + (16 << 20))
+        return volume.decode(cell, location, file.read(start, stop or 0, "the chunk"))
+    except Exception as error:
+        raise as_source_error(error, file)  # noqa: B904
+
+
+def _grid(indices: Sequence[Indices]) -> tuple[Any, ...]:
+    """An index for all their combinations; slices where that is possible, since they are far quicker."""
+    if all(along[-1] - along[0] + 1 == len(along) for along in indices):
+        return tuple(slice(along[0], along[-1] + 1) for along in indices)
+    return np.ix_(*indices)
+
+
+def _fill(fill: bytes | None, dtype: np.dtype[Any]) -> NDArray[Any]:
+    return np.frombuffer(fill or bytes(dtype.itemsize), dtype)

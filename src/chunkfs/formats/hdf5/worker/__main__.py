@@ -1,0 +1,53 @@
+"""Forks a worker for each socket that arrives on standard input, and ends when that closes."""
+
+import gc
+import os
+import resource
+import signal
+import socket
+from typing import NoReturn
+
+from chunkfs.errors import SourceError
+from chunkfs.formats.hdf5.records import Failure
+from chunkfs.formats.hdf5.worker.channel import Channel
+from chunkfs.formats.hdf5.worker.questions import Questions
+from chunkfs.formats.hdf5.worker.rations import allow
+
+
+def main() -> None:
+    os.chdir("/")
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if descriptor > 2:  # inherited, and perhaps a pipe whose reader waits for it to close
+            os.closerange(descriptor, descriptor + 1)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that workers need no reaping
+    gc.freeze()  # keeps the pages that workers share unwritten
+    requests = socket.socket(fileno=0)
+    while descriptors := socket.recv_fds(requests, 1, 1)[1]:
+        with socket.socket(fileno=descriptors[0]) as connection:
+            if os.fork() == 0:
+                requests.close()
+                serve(Channel(connection))
+
+
+def serve(channel: Channel) -> NoReturn:
+    questions = None
+    try:
+        while True:
+            size, question, *arguments = channel.receive()
+            allow()
+            try:
+                questions = questions or Questions(channel, size)
+                reply = getattr(questions, question)(*arguments)
+            except SourceError as error:
+                reply = Failure(error.cause)
+            except Exception as error:
+                reply = Failure(f"is damaged, or not HDF5 that can be read: {str(error)[:300] or type(error).__name__}")
+            channel.send(reply)
+    finally:
+        os._exit(0)  # closing a damaged file could crash too
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""A dataset's chunk index: looking up a few cells, and walking through all of it."""
+
+import array
+import math
+import time
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkfs.errors import SourceError
+from chunkfs.formats.hdf5.records import CELLS_PER_PAGE, Census
+from chunkfs.formats.hdf5.worker import unwrapped
+from chunkfs.formats.hdf5.worker.channel import Relay
+from chunkfs.formats.hdf5.worker.rations import allow
+from chunkfs.grid import Vector, grid_shape
+from chunkfs.limits import MAX_INDEX_BYTES
+
+_ALWAYS_WALKED = 256  # entries, which lie in a handful of nodes
+_MOST_ENTRIES = MAX_INDEX_BYTES // 32
+_BATCH = 1 << 14
+
+
+def look_up(dataset: Any, relay: Relay, page: int) -> NDArray[np.uint64]:
+    """A row of start, stop and filter mask for each cell of a page. The stop is 0 if the index has no such chunk.
+
+    `get_chunk_info_by_coord` walks the whole index at each call. Reading a raw chunk searches it, so do that, but
+    only note which bytes the library then asks for.
+    """
+    rows = np.zeros((CELLS_PER_PAGE, 3), np.uint64)
+    if unwrapped.has_no_index(dataset):
+        return rows
+    chunk_shape = dataset.get_create_plist().get_chunk()
+    grid = grid_shape(dataset.shape, chunk_shape)
+    chunk_bytes = math.prod(chunk_shape) * dataset.get_type().get_size()
+    allow(chunk_bytes)
+    decoy = np.empty(4 * chunk_bytes + (16 << 20), np.uint8)  # never touched, so it takes no memory
+    numbers = np.arange(page * CELLS_PER_PAGE, min((page + 1) * CELLS_PER_PAGE, math.prod(grid)))
+    corners = np.transpose(np.unravel_index(numbers, grid)) * chunk_shape
+    relay.decoy = decoy.ctypes.data
+    try:
+        for row, corner in enumerate(corners.tolist()):
+            relay.noted = (0, 0)
+            try:
+                mask, _ = dataset.read_direct_chunk(tuple(corner), out=decoy)
+            except RuntimeError as error:
+                if "chunk storage is not allocated" not in str(error):
+                    raise
+                continue
+            if not relay.noted[1]:
+                raise SourceError(f"its chunk index is damaged: the chunk at {corner} has no bytes")
+            rows[row] = (*relay.noted, mask)
+    finally:
+        relay.decoy = 0
+    return rows
+
+
+def take_census(dataset: Any, file_size: int, seconds: float) -> Census | None:
+    """None if it would take longer than `seconds`, or cannot be done for this index."""
+    chunk_shape = dataset.get_create_plist().get_chunk()
+    grid = grid_shape(dataset.shape, chunk_shape)
+    kind = unwrapped.index_kind(dataset)
+    if kind == unwrapped.EXTENSIBLE_ARRAY and dataset.get_space().get_simple_extent_dims(True)[0] != h5py.h5s.UNLIMITED:
+        return None  # libhdf5 reports wrong positions while it walks an array that grows along a later axis
+    # The library steps over the empty slots of an array without calling back.
+    between_batches = 0 if kind == unwrapped.BTREE else 16 * min(math.prod(grid), file_size)
+    deadline = time.monotonic() + seconds
+    cells, ranges, corners = array.array("q"), array.array("Q"), array.array("Q")
+
+    def number_corners() -> None:
+        cells.frombytes(_cell_numbers(np.array(corners).reshape(-1, len(grid)), chunk_shape, grid).tobytes())
+        del corners[:]
+        allow(between_batches)
+
+    def add(chunk: Any) -> bool | None:
+        corners.extend(chunk.chunk_offset)
+        ranges.extend((chunk.byte_offset or 0, chunk.size))
+        count = len(ranges) // 2
+        if count % _BATCH == 0:
+            number_corners()
+        return True if count > _MOST_ENTRIES or (count > _ALWAYS_WALKED and time.monotonic() > deadline) else None
+
+    allow(between_batches)
+    damage = None
+    try:
+        if dataset.chunk_iter(add):
+            return None
+    except (RuntimeError, OSError, ValueError, SourceError) as error:
+        damage = str(error)[:300]
+    number_corners()
+    return _check(np.frombuffer(cells, np.int64), np.frombuffer(ranges, np.uint64).reshape(-1, 2), damage)
+
+
+def _cell_numbers(corners: NDArray[np.uint64], chunk_shape: Vector, grid: Vector) -> NDArray[np.int64]:
+    """-1 for a cell outside the grid."""
+    cells = corners // np.array(chunk_shape, np.uint64)
+    is_inside = (cells < np.array(grid, np.uint64)).all(axis=1)
+    numbers = np.full(len(cells), -1, np.int64)
+    if is_inside.any():
+        numbers[is_inside] = np.ravel_multi_index(tuple(cells[is_inside].astype(np.int64).T), grid)
+    return numbers
+
+
+def _check(cells: NDArray[np.int64], ranges: NDArray[np.uint64], damage: str | None) -> Census:
+    if (cells < 0).any():
+        damage = damage or "it lists a chunk outside the dataset"
+        cells, ranges = cells[cells >= 0], ranges[cells >= 0]
+    disordered = np.flatnonzero(cells[1:] <= cells[:-1])
+    by_start = np.argsort(ranges[:, 0])
+    overlapping = np.flatnonzero(np.diff(ranges[by_start, 0]) < ranges[by_start[:-1], 1])
+    if len(disordered) or len(overlapping):
+        damage = damage or ("its entries are out of order" if len(disordered) else "it lists chunks that overlap")
+    suspects = np.concatenate([disordered, disordered + 1, by_start[overlapping], by_start[overlapping + 1]])
+    return Census(np.unique(cells) if len(disordered) else cells, np.unique(cells[suspects]), damage)

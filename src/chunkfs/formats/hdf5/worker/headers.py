@@ -1,0 +1,171 @@
+"""From an open object to its `Header`. What cannot be shown is refused here, by name."""
+
+import contextlib
+import math
+import os
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5d, h5s, h5t
+
+from chunkfs.errors import SourceError
+from chunkfs.formats.hdf5 import records
+from chunkfs.formats.hdf5.worker import unwrapped
+from chunkfs.formats.hdf5.worker.attributes import read_attributes
+from chunkfs.grid import Vector
+from chunkfs.limits import check_size
+
+_MAX_ITEM_BYTES = 16 << 20
+_BYTES_PER_SOURCE = 1500
+
+
+def read_header(identifier: Any, group: Any) -> records.Header:
+    attributes, nbytes = read_attributes(identifier)
+    address = _address(identifier)
+    if not isinstance(identifier, h5d.DatasetID):
+        return records.Header(address=address, attributes=attributes, nbytes=nbytes)
+    dtype, creation = _dtype(identifier), identifier.get_create_plist()
+    storage = _storage(identifier, creation, dtype)
+    # Asked for the shape of a virtual dataset, the library may look for its sources.
+    has_sources = isinstance(storage, records.Virtual) and bool(storage.sources)
+    shape = creation.get_virtual_vspace(0).shape if has_sources else identifier.shape
+    return records.DatasetHeader(
+        address=address,
+        attributes=attributes,
+        nbytes=nbytes + (_BYTES_PER_SOURCE * len(storage.sources) if isinstance(storage, records.Virtual) else 0),
+        shape=(0,) if shape is None else (*shape, *dtype.shape) or (1,),
+        dtype=np.lib.format.drop_metadata(dtype.base),
+        is_plain=_is_plain(identifier.get_type(), dtype),
+        fill=_fill(identifier, creation, dtype),
+        storage=storage,
+        dimension_names=_dimension_names(identifier, group) if "DIMENSION_LIST" in attributes else (),
+    )
+
+
+def load_filters(creation: Any) -> int:
+    """Make sure that the library can decode the chunks of a dataset. Gives how many items one has."""
+    for index in range(creation.get_nfilters()):
+        number, _, _, name = creation.get_filter(index)
+        if not h5py.h5z.filter_avail(number):
+            import hdf5plugin  # noqa: F401  (registers its filters)
+        if not h5py.h5z.filter_avail(number):
+            raise SourceError(f"there is no decoder for its filter {number} ({os.fsdecode(name[:60]) or 'unnamed'})")
+    return math.prod(creation.get_chunk()) if creation.get_layout() == h5d.CHUNKED else 0
+
+
+def _address(identifier: Any) -> int:
+    return int(h5py.h5g.get_objinfo(identifier).objno[0])  # h5o.get_info would walk the chunk index
+
+
+def _dtype(dataset: Any) -> np.dtype[Any]:
+    check_size("one item", dataset.get_type().get_size(), _MAX_ITEM_BYTES)
+    try:
+        dtype: np.dtype[Any] = dataset.dtype
+    except (TypeError, ValueError) as error:
+        raise SourceError(f"its type is not supported ({error})") from None
+    if dtype.hasobject:
+        kind = "references" if dataset.get_type().detect_class(h5t.REFERENCE) else "variable-length values"
+        raise SourceError(f"holds {kind}, but voxels are numbers of a fixed size")
+    return dtype
+
+
+def _is_plain(stored: Any, dtype: np.dtype[Any]) -> bool:
+    kind = stored.get_class()
+    if stored.get_size() != dtype.itemsize:
+        return False
+    if kind in (h5t.ENUM, h5t.ARRAY):
+        return _is_plain(stored.get_super(), dtype.base)
+    if kind == h5t.COMPOUND:
+        half = np.dtype(f"{dtype.str[0]}f{dtype.itemsize // 2}") if dtype.kind == "c" else None
+        fields = [(half, 0), (half, half.itemsize)] if half is not None else list((dtype.fields or {}).values())
+        return len(fields) == stored.get_nmembers() and all(
+            stored.get_member_offset(index) == field[1] and _is_plain(stored.get_member_type(index), field[0])
+            for index, field in enumerate(fields)
+        )
+    if kind == h5t.INTEGER:
+        return bool(stored.get_precision() == 8 * dtype.itemsize)
+    if kind == h5t.FLOAT:
+        usual = h5t.py_create(dtype)
+        return all(getattr(stored, get)() == getattr(usual, get)() for get in ("get_fields", "get_ebias", "get_order"))
+    return bool(kind == h5t.OPAQUE or (kind == h5t.STRING and stored.get_strpad() == h5t.STR_NULLPAD))
+
+
+def _fill(dataset: Any, creation: Any, dtype: np.dtype[Any]) -> bytes | None:
+    if creation.fill_value_defined() != h5d.FILL_VALUE_USER_DEFINED or creation.get_fill_time() == h5d.FILL_TIME_NEVER:
+        return None
+    if dtype.shape:
+        raise SourceError("its items are arrays with a fill value of their own, which is not supported")
+    fill = np.zeros(1, dtype)
+    if dtype.kind == "S":  # h5py needs a detour for strings
+        fill[0] = h5py.Dataset(dataset).fillvalue
+    else:
+        creation.get_fill_value(fill)
+    return fill.tobytes() if any(fill.tobytes()) else None
+
+
+def _storage(
+    dataset: Any, creation: Any, dtype: np.dtype[Any]
+) -> records.Chunked | records.Contiguous | records.Compact | records.External | records.Virtual:
+    layout = creation.get_layout()
+    if layout == h5d.CHUNKED:
+        chunk_bytes = load_filters(creation) * dataset.get_type().get_size()
+        filters = [creation.get_filter(index) for index in range(creation.get_nfilters())]
+        return records.Chunked(
+            (*creation.get_chunk(), *dtype.shape),
+            chunk_bytes,
+            tuple(records.Filter(number, options) for number, _, options, _ in filters),
+            filters_edges=unwrapped.filters_edges(creation),
+            has_checksums=unwrapped.index_kind(dataset) != unwrapped.BTREE,
+        )
+    if layout == h5d.VIRTUAL:
+        if dtype.shape:
+            raise SourceError("is a virtual dataset whose items are arrays, which is not supported")
+        sources = (_source(creation, index) for index in range(creation.get_virtual_count()))
+        return records.Virtual(tuple(filter(None, sources)))
+    if count := creation.get_external_count():
+        segments = map(creation.get_external, range(count))
+        return records.External(tuple(records.Segment(os.fsdecode(name), *place) for name, *place in segments))
+    size = dataset.get_storage_size()
+    expected = 0 if dataset.shape is None else math.prod(dataset.shape) * dataset.get_type().get_size()
+    if size != expected and (size or layout == h5d.COMPACT):
+        raise SourceError(f"is stored in {size:,} bytes, but its shape and type need {expected:,}")
+    return records.Compact() if layout == h5d.COMPACT else records.Contiguous(dataset.get_offset() if size else None)
+
+
+def _source(creation: Any, index: int) -> records.Source | None:
+    placed = creation.get_virtual_vspace(index)
+    if placed.get_select_type() == h5s.SEL_NONE:
+        return None
+    whole: Vector = placed.shape or (1,)
+    return records.Source(
+        creation.get_virtual_filename(index).replace("%%", "%"),
+        os.fsencode(creation.get_virtual_dsetname(index).replace("%%", "%")),
+        placed=_runs(placed) or tuple(records.Run(0, size, 1, size) for size in whole),
+        taken=_runs(creation.get_virtual_srcspace(index)),
+    )
+
+
+def _runs(space: Any) -> tuple[records.Run, ...] | None:
+    if space.get_select_type() == h5s.SEL_ALL:
+        return None
+    if space.get_select_type() != h5s.SEL_HYPERSLABS or not space.is_regular_hyperslab():
+        raise SourceError("is a virtual dataset with an irregular selection, which is not supported")
+    runs = [records.Run(*values) for values in zip(*space.get_regular_hyperslab(), strict=True)]
+    if any(h5s.UNLIMITED in run for run in runs):
+        raise SourceError("is a virtual dataset of unlimited extent, so a lost source could not be told from its end")
+    return tuple(run._replace(stride=run.block) if run.blocks == 1 else run for run in runs)
+
+
+def _dimension_names(dataset: Any, group: Any) -> tuple[str, ...]:
+    """Those of its dimension scales, if they all lie in the same group or the root."""
+    names: dict[int, bytes] = {}
+    with contextlib.suppress(Exception):  # only names are at stake
+        scales = h5py.AttributeManager(h5py.HLObject(dataset))["DIMENSION_LIST"]
+        for holder in (h5py.h5o.open(dataset, b"/"), group):
+            holder.links.iterate(
+                lambda name, link: names.update({link.u: name} if link.type == h5py.h5l.TYPE_HARD else {}), info=True
+            )
+        addresses = [_address(h5py.h5r.dereference(attached[0], dataset)) for attached in scales]
+        return tuple(os.fsdecode(names[address]) for address in addresses)
+    return ()

@@ -1,0 +1,94 @@
+"""What can be asked about a file. Paths lead through hard links only, so the library never follows a link itself."""
+
+import functools
+import math
+import os
+import posixpath
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkfs.errors import SourceError
+from chunkfs.formats.hdf5.records import Census, Header, Link, Names
+from chunkfs.formats.hdf5.worker import chunks
+from chunkfs.formats.hdf5.worker.channel import Channel, Relay
+from chunkfs.formats.hdf5.worker.headers import load_filters, read_header
+from chunkfs.formats.hdf5.worker.rations import allow
+from chunkfs.grid import Box
+from chunkfs.limits import MAX_METADATA_BYTES, check_size
+
+_OPEN_OBJECTS = 64
+_METADATA_CACHE_BYTES = 2 << 20  # as stored; decoded it takes several times that
+
+
+class Questions:
+    def __init__(self, channel: Channel, size: int) -> None:
+        self._relay = Relay(channel, size)
+        access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+        access.set_fileobj_driver(h5py.h5fd.fileobj_driver, self._relay)
+        access.set_cache(0, 0, 0, 0.0)  # of chunks; ours is enough
+        cache = access.get_mdc_config()
+        cache.max_size = cache.initial_size = _METADATA_CACHE_BYTES
+        access.set_mdc_config(cache)
+        # The library looks up the name on disk, though it opens nothing. No file can have this one.
+        self._file = h5py.h5f.open(b"/dev/null/source", h5py.h5f.ACC_RDONLY, access)
+        self._open = functools.lru_cache(_OPEN_OBJECTS)(functools.partial(h5py.h5o.open, self._file))
+
+    def entry(self, path: bytes) -> Header | Link | None:
+        """None if the group has no such name."""
+        if path == b"/":
+            return read_header(self._open(path), None)
+        folder, name = posixpath.split(path)
+        group = self._open(folder)
+        if not isinstance(group, h5py.h5g.GroupID) or not group.links.exists(name):
+            return None
+        kind = group.links.get_info(name).type
+        if kind == h5py.h5l.TYPE_HARD:
+            return read_header(self._open(path), group)
+        if kind == h5py.h5l.TYPE_SOFT:
+            return Link(group.links.get_val(name))
+        if kind == h5py.h5l.TYPE_EXTERNAL:
+            file, target = group.links.get_val(name)
+            return Link(target, os.fsdecode(file))
+        raise SourceError("is a user-defined link, which is not supported")
+
+    def names(self, path: bytes) -> Names:
+        names: list[bytes] = []
+        size = 0
+
+        def add(name: bytes) -> bool | None:
+            nonlocal size
+            names.append(name)
+            size += len(name) + 48
+            return True if size > MAX_METADATA_BYTES else None
+
+        if isinstance(group := self._open(path), h5py.h5g.GroupID):
+            allow(min(self._relay.size, MAX_METADATA_BYTES) // 4)
+            group.links.iterate(add)
+        check_size("the list of its members", size, MAX_METADATA_BYTES)
+        if len(set(names)) < len(names) or any(name in (b"", b".") or b"/" in name for name in names):
+            raise SourceError("the list of its members is damaged")
+        return Names(tuple(names))
+
+    def page(self, path: bytes, number: int) -> NDArray[np.uint64]:
+        return chunks.look_up(self._open(path), self._relay, number)
+
+    def census(self, path: bytes, seconds: float) -> Census | None:
+        return chunks.take_census(self._open(path), self._relay.size, seconds)
+
+    def items(self, path: bytes, box: Box, start: int = 0, stored: bytes = b"") -> bytes:
+        """The items in `box`, in C order. `stored` is the chunk that holds them, which starts at byte `start`."""
+        dataset = self._open(path)
+        dtype, space = dataset.dtype, dataset.get_space()
+        rank = space.get_simple_extent_ndims()
+        shape = box.shape[:rank]
+        allow(math.prod(shape) * dtype.itemsize + load_filters(dataset.get_create_plist()) * dtype.itemsize)
+        items: NDArray[Any] = np.zeros(shape, dtype)
+        if rank:
+            space.select_hyperslab(box.start[:rank], shape)
+        self._relay.at_hand = (start, stored)
+        dataset.read(h5py.h5s.create_simple(shape), space, items, h5py.h5t.py_create(dtype))
+        self._relay.at_hand = (0, b"")
+        return items.tobytes()
