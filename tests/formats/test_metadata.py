@@ -1,8 +1,10 @@
+import json
+
 import pytest
 
 import chunkfs
 from chunkfs.errors import SourceError
-from chunkfs.formats.metadata import integer, list_of, mapping, number, required
+from chunkfs.formats.metadata import integer, list_of, mapping, number, parse_json, required
 from support.n5 import write_n5
 from support.precomputed import edit_info, write_precomputed
 from support.voxels import noise
@@ -49,3 +51,14 @@ def test_half_a_character_is_refused_before_it_reaches_a_path(tmp_path):
     edit_info(tmp_path, lambda info: info["scales"][0].update(key="\ud800"))
     with pytest.raises(SourceError, match='"key" should be valid Unicode'):
         chunkfs.open(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252"])
+def test_a_windows_byte_leaves_the_rest_of_the_text_alone(tmp_path, encoding):
+    array = noise((4, 4, 4))
+    file = write_precomputed(tmp_path, array, key="1µm") / "info"
+    text = json.dumps(json.loads(file.read_bytes()) | {"note": "@@"}, ensure_ascii=False)
+    file.write_bytes(text.encode(encoding).replace(b"@@", b"caf\xe9 \x81"))
+    assert parse_json(file.read_bytes())["note"] == "café \ufffd"
+    with chunkfs.open(tmp_path) as tree:
+        assert (tree.array("s0")[...] == array).all()

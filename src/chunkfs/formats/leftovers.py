@@ -13,6 +13,11 @@ _TEMPORARY_NAMES = re.compile(
 )
 
 
+def is_cheap_to_search(folder: Place) -> bool:
+    """Whether a few listings can be spent on looking for leftovers, as on a disk."""
+    return folder.store.request_bytes <= 64 << 10
+
+
 def real_name(path: str) -> str | None:
     """The path that a temporary file was to have. It is a guess, so check that the result is a name of the format."""
     folder, slash, name = path.rpartition("/")

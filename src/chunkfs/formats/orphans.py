@@ -41,7 +41,7 @@ class _DescribedError(Exception):
 def lost_metadata(folder: Place, only_n5: bool = False) -> SourceError | None:
     """For a folder that no format recognises as an array: the damage, if it holds an array's chunks."""
     try:
-        chunks = _sample_chunks(folder)
+        chunks = _sample_chunks(folder, may_guess=not only_n5)
         ranks = [_n5_rank(chunk) for chunk in chunks]
         if any(rank == chunk.path.count("/") + 1 for rank, chunk in zip(ranks, chunks, strict=True)):
             lack = "its attributes.json describes no dataset" if only_n5 else "no attributes.json"
@@ -65,10 +65,12 @@ def lost_group_metadata(folder: Place) -> SourceError | None:
     return None
 
 
-def _sample_chunks(folder: Place) -> list[_Chunk]:
+def _sample_chunks(folder: Place, may_guess: bool) -> list[_Chunk]:
     try:
         paths = [path for name in _chunk_names(folder) for path in _descend(folder, name)]
     except UnlistableError:
+        if not may_guess:  # it would cost every group a round trip
+            return []
         folder.look_ahead(_FIRST_CHUNKS)
         paths = [path for path in _FIRST_CHUNKS if (folder / path).is_file()]
         if "0/0/0" in paths and any(

@@ -8,8 +8,10 @@ import pytest
 
 import chunkfs
 from chunkfs.errors import SourceError
-from support.precomputed import sharding_spec, write_shards
+from support.precomputed import edit_info, sharding_spec, write_precomputed, write_shards
 from support.servers import faulty_server
+from support.voxels import labels
+from support.zarrs import node_of
 
 VALUES = {0: b"zero", 7: b"", 10: b"\x1f\x8b\x08 is not gzip", 999: b"long" * 9000, 2**64 - 1: b"last"}
 FILES = {str(key): value for key, value in VALUES.items()}
@@ -151,3 +153,86 @@ def test_annotations_are_shown_unsharded(tmp_path):
                 tree.read_bytes(f"spatial1/{name}")
     with chunkfs.open(tmp_path / "by_id") as tree:
         assert contents(tree) == FILES
+
+
+def related(volume, kind="mesh", address=None):
+    """The store in the folder `volume / "store"`, as a segmentation opens it."""
+    if not (volume / "info").exists():
+        write_precomputed(volume, labels((4, 4, 4)), type="segmentation")
+    edit_info(volume, lambda info: info.update({kind: "store"}))
+    (store,) = node_of(address or volume).related
+    return store.open()
+
+
+def read_all(group):
+    blobs = {name: group.child(name) for name, _ in group.children()}
+    return {name: blob.read(0, blob.size) for name, blob in blobs.items()}
+
+
+@pytest.fixture
+def store(tmp_path):
+    (tmp_path / "store").mkdir()
+    return tmp_path / "store"
+
+
+@pytest.mark.parametrize(("name", "pack"), [("info", bytes), ("info", gzip.compress), ("info.gz", gzip.compress)])
+def test_a_volumes_skeletons_open_however_their_info_is_stored(store, faulty, name, pack):
+    info = (write_store(store) / "info").read_bytes()
+    (store / "info").unlink()
+    (store / name).write_bytes(pack(info))
+    for address in (None, faulty.url):
+        assert read_all(related(store.parent, "skeletons", address)) == FILES | {"info": b"{}"}
+
+
+def test_legacy_meshes_need_no_info(store, faulty):
+    (store / "7:0").write_bytes(b"manifest")
+    (store / "7:0:1.gz").write_bytes(gzip.compress(b"fragment"))
+    assert read_all(related(store.parent)) == {"7:0": b"manifest", "7:0:1": b"fragment"}
+    remote = related(store.parent, address=faulty.url)
+    assert (remote.child("7:0:1").size, remote.child("8:0")) == (8, None)
+
+
+def test_segment_properties_are_their_info(store):
+    (store / "info").write_text('{"@type": "neuroglancer_segment_properties"}')
+    assert read_all(related(store.parent, "segment_properties")) == {"info": (store / "info").read_bytes()}
+
+
+@pytest.mark.parametrize("kind", ["mesh", "skeletons", "segment_properties"])
+def test_a_related_store_that_is_missing_or_has_lost_its_info_is_an_error(tmp_path, kind):
+    with pytest.raises(SourceError, match="store: is missing or empty"):
+        related(tmp_path, kind)
+    (write_store(tmp_path / "store") / "info").unlink()
+    with pytest.raises(SourceError, match="store/info: is missing"):
+        related(tmp_path, kind)
+
+
+def test_a_related_shard_that_is_cut_anywhere_fails(store):
+    write_meshes(store, {5: (b"abc", manifest([3]))}, "raw")
+    assert read_all(related(store.parent)).keys() == {"info", "5", "5.index"}
+    data = (store / "0.shard").read_bytes()
+    for length in (0, 8, 17, len(data) - 1):
+        (store / "0.shard").write_bytes(data[:length])
+        with pytest.raises(SourceError, match=r"0\.shard: .*incomplete copy"):
+            read_all(related(store.parent))
+
+
+@pytest.mark.parametrize(("fragments", "message"), [(None, "is missing"), (b"ab", "has 2 bytes")])
+def test_an_unsharded_mesh_must_have_the_fragments_that_its_manifest_states(store, fragments, message):
+    (store / "info").write_text('{"@type": "neuroglancer_multilod_draco"}')
+    (store / "5.index").write_bytes(manifest([3]))
+    if fragments:
+        (store / "5").write_bytes(fragments)
+    with pytest.raises(SourceError, match=f"store/5: {message}, but its manifest calls for 3"):
+        read_all(related(store.parent))
+    (store / "5").write_bytes(b"abc")
+    assert read_all(related(store.parent))["5"] == b"abc"
+
+
+def test_leftovers_of_a_copy_fail_in_a_related_store(store):
+    (store / ".7:0.Xa3bQz").write_bytes(b"mani")
+    with pytest.raises(SourceError, match=r"7:0: is missing.*unfinished copy"):
+        read_all(related(store.parent))
+    (store / ".7:0.Xa3bQz").unlink()
+    (write_store(store) / "1.shard").rename(store / ".1.shard.Xa3bQz")
+    with pytest.raises(SourceError, match=r"1\.shard: is missing.*unfinished copy"):
+        read_all(related(store.parent))

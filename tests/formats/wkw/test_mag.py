@@ -106,3 +106,14 @@ def test_a_server_without_listings_cannot_give_a_bounding_box(tmp_path, path):
     write_layer(tmp_path, "color", ARRAY)
     with faulty_server(tmp_path) as server, pytest.raises(SourceError, match="mount the folder that holds datasource"):
         chunkfs.open(f"{server.url}/{path}")
+
+
+def test_an_unzipped_annotation_has_a_block_in_each_file_and_no_header_wkw(tmp_path):
+    labels = noise((64, 32, 32), "uint32")
+    write_layer(tmp_path, "data", labels, offset=(640, 64, 128), mags=[(1, 1, 1), (2, 2, 1)], block=32, file_blocks=1)
+    for header in tmp_path.glob("data/*/header.wkw"):
+        header.unlink()
+    voxels, attributes = read(tmp_path / "data")
+    assert_array_equal(voxels, labels)
+    assert attributes["chunkfs"]["voxelOffset"] == [640, 64, 128]
+    assert_array_equal(read(tmp_path / "data", "s1")[0][:, :16], at_mag(labels, (2, 2, 1)))

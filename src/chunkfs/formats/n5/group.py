@@ -12,7 +12,7 @@ from chunkfs.formats.folder import Folder
 from chunkfs.formats.n5.dataset import ATTRIBUTES
 from chunkfs.formats.nodes import Node, Opener
 from chunkfs.formats.orphans import lost_metadata
-from chunkfs.storage import Child, Place, Presence
+from chunkfs.storage import Child, Place
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +32,6 @@ class N5Group(Folder):
 
     @cached_property
     def _lost_array(self) -> SourceError | None:
-        # Without a listing, the look would cost each group a round trip.
-        if self._place.presence() is Presence.UNKNOWN:
-            return None
         return lost_metadata(self._place, only_n5=True)
 
     def child(self, name: str) -> Node | None:

@@ -29,16 +29,17 @@ class BlockFolder(Group):
         self._steps = steps
 
     def children(self) -> Iterable[Child]:
-        folder = self._root / "/".join(self._steps) if self._steps else self._root
         try:
-            return sorted(folder.list(), key=lambda child: natural_order(child.name))
+            return sorted(
+                self._root.stored_children("/".join(self._steps)), key=lambda child: natural_order(child.name)
+            )
         except UnlistableError:
             if not self._is_on_grid(self._steps, below=1) or self._grid[len(self._steps)] > _LONGEST_PROBED_AXIS:
                 raise
         names = list(map(str, range(self._grid[len(self._steps)])))
         if len(self._steps) + 1 < len(self._grid):
             return [Child(name, True) for name in names]
-        blocks = folder.store.map(self.child, names)
+        blocks = self._root.store.map(self.child, names)
         return [Child(name, False) for name, block in zip(names, blocks, strict=True) if block]
 
     def child(self, name: str) -> Node | None:

@@ -24,13 +24,17 @@ def read_header(block: File) -> BlockHeader:
     return block.cached("header", lambda: parse_header(block.read(0, min(block.size, MAX_HEADER_BYTES))))
 
 
+def _path(indices: Cell) -> str:
+    return "/".join(map(str, indices))
+
+
 @dataclass(frozen=True, kw_only=True)
 class N5Volume(Volume):
     folder: Place
     compression: str
 
     def locate(self, cell: Cell) -> Location | None:
-        file = self.folder.stored_file("/".join(map(str, cell)))
+        file = self.folder.stored_file(_path(cell))
         return None if file is None else Location(file)
 
     def decode(self, cell: Cell, location: Location, data: Bytes) -> NDArray[Any]:
@@ -74,11 +78,8 @@ class N5Volume(Volume):
     def describe(self, cell: Cell | None = None) -> dict[str, str | int]:
         return {"encoding": self.compression}
 
-    def _place(self, indices: Cell) -> Place:
-        return self.folder / "/".join(map(str, indices)) if indices else self.folder
-
     def _has_block_beyond(self, cell: Cell, axis: int) -> bool:
-        return self._place((*cell[:axis], self.grid.stop[axis], *cell[axis + 1 :])).is_file()
+        return (self.folder / _path((*cell[:axis], self.grid.stop[axis], *cell[axis + 1 :]))).is_file()
 
     def _check(self, header: BlockHeader) -> None:
         if header.mode == OBJECT or (header.mode == VARLENGTH and header.count != math.prod(header.shape)):
@@ -101,7 +102,7 @@ class N5Volume(Volume):
         if len(wanted) == 1 and len(folder) + 1 < len(self.shape):
             return [(*folder, wanted[0])]  # listing what lies below tells as much
         try:
-            indices = [parse_index(child.name) for child in self._place(folder).list()]
+            indices = [parse_index(child.name) for child in self.folder.stored_children(_path(folder))]
         except UnlistableError:
             raise
         except SourceError as error:

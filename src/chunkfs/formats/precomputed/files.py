@@ -3,14 +3,15 @@
 import itertools
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from chunkfs.codecs import Bytes
 from chunkfs.codecs.compression import GZIP_MAGIC, decompress
-from chunkfs.errors import AccessDeniedError, UnlistableError
-from chunkfs.formats.leftovers import real_name
+from chunkfs.errors import AccessDeniedError, SourceError, UnlistableError
+from chunkfs.formats.leftovers import is_cheap_to_search, real_name
 from chunkfs.limits import MAX_METADATA_BYTES
-from chunkfs.storage import File, Place
+from chunkfs.storage import Child, File, Place
 
 # cloud-volume and neuroglancer-scripts append these on a local disk.
 _COMPRESSIONS = {"": None, ".gz": "gzip", ".br": "brotli", ".zstd": "zstd", ".xz": "xz", ".bz2": "bzip2"}
@@ -26,6 +27,7 @@ _LITTER = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _SAMPLE_SIZE = 500
+_SEARCH_SIZE = 20_000  # names to search for leftovers where that is cheap
 
 
 class Suffix(str):
@@ -56,27 +58,40 @@ class Sample(NamedTuple):
         """None if the folder cannot be listed."""
         return bool(self.names) if self.names or self.is_complete else None
 
-    @property
-    def leftovers(self) -> dict[str, str]:
-        """The temporary files of a copy, by the names that they were to have."""
-        return {real: name for name in sorted(self.names) if (real := real_data_name(name))}
-
 
 def sample_names(folder: Place, names: Iterable[str] | None = None) -> Sample:
     """Empty and incomplete if the folder cannot be listed. `names` replaces its plain listing."""
     try:
-        first = tuple(itertools.islice(list_names(folder) if names is None else names, _SAMPLE_SIZE))
+        first = tuple(itertools.islice(without_litter(folder.list()) if names is None else names, _SAMPLE_SIZE))
     except (UnlistableError, AccessDeniedError):
         return Sample((), is_complete=False)
     return Sample(first, len(first) < _SAMPLE_SIZE)
 
 
-def list_names(folder: Place) -> Iterator[str]:
-    return (name for name, _ in folder.list() if not _LITTER.fullmatch(name) or real_data_name(name))
+def without_litter(children: Iterable[Child]) -> Iterator[str]:
+    return (name for name, _ in children if not _LITTER.fullmatch(name) or real_data_name(name))
 
 
 def recent_sample(folder: Place) -> Sample:
     return folder.recent("sample", sample_names, folder)
+
+
+def find_leftovers(folder: Place, sample: Sample) -> dict[str, str]:
+    """The temporary files of a copy, by the names that they were to have. It may look further than `sample`."""
+    names = sample.names
+    if not sample.is_complete and is_cheap_to_search(folder):
+        with suppress(SourceError):
+            names += folder.recent("leftovers", _search, folder).names
+    return {real: name for name in sorted(names) if (real := real_data_name(name))}
+
+
+def _search(folder: Place) -> Sample:
+    names = (name for name, _ in itertools.islice(folder.list(), _SEARCH_SIZE) if "." in name and real_data_name(name))
+    return Sample(tuple(itertools.islice(names, _SEARCH_SIZE // 10)), is_complete=False)
+
+
+def recent_leftovers(folder: Place) -> dict[str, str]:
+    return find_leftovers(folder, recent_sample(folder))
 
 
 def real_data_name(path: str) -> str | None:

@@ -1,13 +1,13 @@
-"""What the first names in an unsharded scale's folder tell about the others, and about whether absence can be believed."""
+"""What the first names in an unsharded scale's folder tell of the others, and of whether absence can be believed."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from chunkfs.errors import SourceError
-from chunkfs.formats.precomputed.files import Sample, list_names, real_data_name, sample_names
+from chunkfs.formats.precomputed.files import Sample, find_leftovers, real_data_name, sample_names, without_litter
 from chunkfs.formats.precomputed.names import RANGE_NAME, SPELLINGS, Naming, Spelling
 from chunkfs.grid import Box, Cell
-from chunkfs.storage import Place
+from chunkfs.storage import Child, Place
 
 _MAX_NESTED_FOLDERS = 4  # each costs a listing
 
@@ -37,17 +37,14 @@ def list_scale(folder: Place, naming: Naming, copies: tuple[Naming, ...]) -> Lis
     """`copies` are the other grids that `info` declares, whose files share the folder."""
     sample = _sample_paths(folder)
     seen, own, explained, strays = set(), 0, False, []
-    leftovers = {}
     for path in sample.names:
         real = real_data_name(path) or path
         parsed, is_copy = naming.parse(real), any(copy.parse(real) for copy in copies)
         explained |= bool(parsed) or is_copy
-        if parsed and real != path:
-            leftovers[parsed[0]] = path
-        elif parsed:
+        if parsed and real == path:
             seen.add(parsed[1])
             own += not is_copy
-        elif not is_copy and (cells := naming.touched(real)):
+        elif not parsed and not is_copy and (cells := naming.touched(real)):
             strays.append((path, cells))
     return Listing(
         seen=tuple(spelling for spelling in SPELLINGS if spelling in seen),
@@ -55,7 +52,7 @@ def list_scale(folder: Place, naming: Naming, copies: tuple[Naming, ...]) -> Lis
         own=own,
         strays=tuple(strays),
         misfit=None if explained else min(sample.names, default=None),
-        leftovers=leftovers,
+        leftovers={at[0]: path for real, path in find_leftovers(folder, sample).items() if (at := naming.parse(real))},
         has_files=sample.has_files,
     )
 
@@ -65,17 +62,17 @@ def stray_error(folder: Place, path: str, naming: Naming, cell: Cell = (0, 0, 0)
     return SourceError(f"holds {path}, which fits no known layout: `info` calls for names such as {expected}", folder)
 
 
-def walk_paths(folder: Place, depth: int = 0) -> Iterator[str | SourceError]:
+def walk_paths(list_folder: Callable[[str], Iterable[Child]], start: str = "") -> Iterator[str | SourceError]:
     """Paths of the files below a scale's folder, flat or nested. A nested folder that cannot be read is an error."""
-    for name in list_names(folder):
-        if depth < 2 and RANGE_NAME.fullmatch(name):
+    for name in without_litter(list_folder(start)):
+        path = f"{start}/{name}" if start else name
+        if path.count("/") < 2 and RANGE_NAME.fullmatch(name):
             try:
-                for path in walk_paths(folder / name, depth + 1):
-                    yield path if isinstance(path, SourceError) else f"{name}/{path}"
+                yield from walk_paths(list_folder, path)
             except SourceError as error:
                 yield error.detached()
         else:
-            yield name
+            yield path
 
 
 def _sample_paths(folder: Place) -> Sample:
@@ -84,7 +81,7 @@ def _sample_paths(folder: Place) -> Sample:
 
     def paths() -> Iterator[str]:
         nonlocal is_cut
-        for path in walk_paths(folder):
+        for path in walk_paths(lambda inner: (folder / inner if inner else folder).list()):
             if isinstance(path, str) and "/" in path:
                 nested.add(path.rpartition("/")[0])
             if isinstance(path, SourceError) or len(nested) > _MAX_NESTED_FOLDERS:

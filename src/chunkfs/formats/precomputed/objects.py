@@ -14,7 +14,7 @@ from chunkfs.formats.precomputed.files import (
     Suffix,
     compression_of,
     real_data_name,
-    recent_sample,
+    recent_leftovers,
     split_suffix,
 )
 from chunkfs.formats.precomputed.meshes import fragment_bytes
@@ -38,7 +38,10 @@ class LooseFiles(Group):
         self._extras = extras or {}
 
     def children(self) -> Iterable[Child]:
-        found = {name if is_folder else split_suffix(name)[0]: is_folder for name, is_folder in self._folder.list()}
+        found = {
+            name if is_folder else split_suffix(name)[0]: is_folder
+            for name, is_folder in self._folder.stored_children()
+        }
         found |= dict.fromkeys(self._implied(found) - found.keys(), False)
         found |= {name: not isinstance(node, Blob) for name, node in self._extras.items()}
         return [Child(name, found[name]) for name in sorted(found, key=natural_order)]
@@ -70,7 +73,7 @@ class LooseFiles(Group):
             folder = self._subfolder(place, self.mtime)
             folder.is_unconfirmed = True
             return folder
-        for real, leftover in recent_sample(self._folder).leftovers.items():
+        for real, leftover in recent_leftovers(self._folder).items():
             if split_suffix(real)[0] == name:
                 raise unfinished(self._folder, leftover)
         return None

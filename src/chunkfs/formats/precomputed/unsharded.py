@@ -73,7 +73,7 @@ class UnshardedVolume(Volume):
     def scan(self, cells: Box) -> Iterator[list[Cell] | SourceError]:
         batch: list[Cell] = []
         first_spelling = None
-        for path in walk_paths(self.folder):
+        for path in walk_paths(self.folder.stored_children):
             if isinstance(path, SourceError):
                 yield path
             elif parsed := self.naming.parse(path):

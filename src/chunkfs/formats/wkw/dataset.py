@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from chunkfs.errors import SourceError, UnlistableError, blame
+from chunkfs.formats.leftovers import is_cheap_to_search
 from chunkfs.formats.metadata import list_of, mapping, read_json, required
 from chunkfs.formats.nodes import Array, FixedGroup, Group, Level, Node, Opener, Pyramid, Unopened, is_valid_name
 from chunkfs.formats.wkw.axes import name_axes
@@ -18,8 +19,6 @@ from chunkfs.grid import Box, add
 from chunkfs.storage import File, Place, Presence
 
 PROPERTIES = "datasource-properties.json"
-
-_QUICK_REQUEST_BYTES = 64 << 10  # a store whose requests cost no more can afford a few listings for each mag
 
 
 def open_dataset(file: File, opener: Opener) -> FixedGroup:
@@ -57,7 +56,7 @@ class _Dataset:
                 raise SourceError(f"none of its mags was found ({opened[0][1] if opened else 'none is listed'})")
         warnings = [warning for _, warning in opened if warning]
         for volume in (level.volume for level in levels):
-            if isinstance(volume, WkwVolume) and volume.place.store.request_bytes <= _QUICK_REQUEST_BYTES:
+            if isinstance(volume, WkwVolume) and is_cheap_to_search(volume.place):
                 warnings += unfinished_warnings(volume.place)
         if "coordinateTransformations" in layer.metadata:
             warnings.append('coordinateTransformations are kept under "chunkfs" in the attributes, but not applied')

@@ -1,7 +1,7 @@
 """Finding the data files of a mag folder. Each is named z<k>/y<j>/x<i>.wkw, for its position in whole files."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from chunkfs.formats.sample import first_children
 from chunkfs.formats.wkw.cube import read_header
 from chunkfs.formats.wkw.header import Header
 from chunkfs.grid import Box, Vector, parse_index
-from chunkfs.storage import Place
+from chunkfs.storage import Child, Place
 
 HEADER_FILE = "header.wkw"
 EVERYWHERE = Box.of((1 << 62,) * 3)
@@ -68,7 +68,7 @@ def has_rows(folder: Place, subfolders: list[str]) -> bool:
 
 def walk(folder: Place, within: Box = EVERYWHERE) -> Iterator[Found | SourceError]:
     """Each file. A folder that cannot be listed yields its error."""
-    planes = _indices(folder, 2, within)
+    planes = _indices(folder, "", 2, within)
     if isinstance(planes, SourceError):
         yield planes
         return
@@ -135,21 +135,21 @@ def header_at(folder: Place, voxel_xyz: Vector) -> Header | None:
 
 def _leftovers(row: Place) -> _Leftovers:
     try:
-        return _Leftovers({x: leftover for x, leftover in _list(row, 0).items() if leftover})
+        return _Leftovers({x: leftover for x, leftover in _list(row.list(), 0).items() if leftover})
     except (UnlistableError, AccessDeniedError):
         return _Leftovers()
 
 
 def _each(folder: Place, paths: list[str], axis: int, within: Box) -> Iterator[_Indices | SourceError]:
-    return folder.store.map(partial(_indices, axis=axis, within=within), [folder / path for path in paths])
+    return folder.store.map(partial(_indices, folder, axis=axis, within=within), paths)
 
 
-def _indices(folder: Place, axis: int, within: Box) -> _Indices | SourceError:
+def _indices(folder: Place, path: str, axis: int, within: Box) -> _Indices | SourceError:
     start, stop = within.start[axis], within.stop[axis]
     if axis and stop - start == 1:
         return {start: None}  # listing what lies below tells as much
     try:
-        found = _list(folder, axis)
+        found = _list(folder.stored_children(path), axis)
     except UnlistableError:
         raise
     except SourceError as error:
@@ -157,9 +157,9 @@ def _indices(folder: Place, axis: int, within: Box) -> _Indices | SourceError:
     return {index: found[index] for index in sorted(found) if start <= index < stop}
 
 
-def _list(folder: Place, axis: int) -> _Indices:
+def _list(children: Iterable[Child], axis: int) -> _Indices:
     found: _Indices = {}
-    for name, _ in folder.list():
+    for name, _ in children:
         if (index := index_in(name, axis)) is not None:
             found[index] = None
         elif axis == 0 and (index := index_in(real_name(name) or "", axis)) is not None:

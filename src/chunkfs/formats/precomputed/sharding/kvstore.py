@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from chunkfs.errors import AccessDeniedError, SourceError, UnlistableError, blame
 from chunkfs.formats.leftovers import unfinished
-from chunkfs.formats.precomputed.files import real_data_name, recent_sample
+from chunkfs.formats.precomputed.files import real_data_name, recent_leftovers, recent_sample
 from chunkfs.formats.precomputed.morton import MortonGrid
 from chunkfs.formats.precomputed.sharding.file import Shard
 from chunkfs.formats.precomputed.sharding.spec import Sharding
@@ -59,7 +59,7 @@ class Shards(NamedTuple):
         """The shards that may exist, and those of which a copy has left only a temporary file."""
         found, leftovers = set(), {}
         try:
-            for name, _ in self.folder.list():
+            for name, _ in self.folder.stored_children():
                 if (number := self.number_of(name)) is not None:
                     found.add(number)
                 elif (number := self.number_of(real_data_name(name) or "")) is not None:
@@ -88,7 +88,7 @@ class Shards(NamedTuple):
 
     def unfinished(self) -> SourceError | None:
         """One of the shards of which a copy has left only a temporary file."""
-        for real, leftover in recent_sample(self.folder).leftovers.items():
+        for real, leftover in recent_leftovers(self.folder).items():
             if self.number_of(real) is not None and not (self.folder / real).is_file():
                 return unfinished(self.folder, leftover)
         return None
@@ -107,11 +107,10 @@ class Shards(NamedTuple):
         if error := self.doubt():
             raise error
         expected = f"{self.sharding.stem(number)}.shard"
-        sample = recent_sample(self.folder)
-        for real, leftover in sample.leftovers.items():
+        for real, leftover in recent_leftovers(self.folder).items():
             if self.number_of(real) == number:
                 raise unfinished(self.folder, leftover)
-        for name in sample.names:
+        for name in recent_sample(self.folder).names:
             if name.startswith(expected) and name != expected:  # compressed, for one
                 raise SourceError(f"is missing, though there is a {name}", self.folder / expected)
         return None
