@@ -5,17 +5,20 @@ import json
 import stat
 import struct
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from chunkfs.engine.engine import Engine
 from chunkfs.mount import adapter, libfuse
 from chunkfs.mount.session import Session
+from chunkfs.options import AccessOptions
 
 
 class Null(adapter.Filesystem):
     def __init__(self, dtype: str, block: list[int]) -> None:
-        super().__init__(None, None, bytes, lambda: None)  # type: ignore[arg-type]
+        super().__init__(SimpleNamespace(engine=Engine(AccessOptions())), None, bytes, lambda: None)  # type: ignore[arg-type]
         shape = {"dimensions": [512] * 3, "blockSize": block, "dataType": dtype, "compression": {"type": "raw"}}
         self._attributes = json.dumps(shape).encode()
         self._chunk = struct.pack(">HH3I", 0, 3, *block) + np.zeros(block, dtype).tobytes()
@@ -35,9 +38,6 @@ class Null(adapter.Filesystem):
         data = np.frombuffer(self._content(path), np.uint8)[offset : offset + size]
         ctypes.memmove(buffer, data.ctypes.data, len(data))
         return len(data)
-
-    def decoding_threads(self) -> int:
-        return 1
 
     def release(self, path: Any, info: Any) -> int:
         return 0

@@ -15,10 +15,12 @@ import z5py
 
 import chunkfs
 from chunkfs.storage.local import LocalStore
+from support.commands import invoke
+from support.layouts import LAYOUTS
 from support.mounts import status_of
 from support.n5 import write_n5
 from support.readers import read_n5, read_tree
-from support.samples import FORMATS, SIDE, files_of
+from support.samples import ALL_FORMATS, FORMATS, SIDE, files_of, write_all
 from support.voxels import noise
 
 ARRAY = noise((21, 17, 90), "uint32")
@@ -40,7 +42,7 @@ def fingerprint(source):
 def test_a_mount_shows_exactly_the_voxels(sample, mount, libfuse):
     source, format = sample
     before = fingerprint(source)
-    root = mount(source, "--libfuse", libfuse)
+    root = mount(source, "--libfuse", libfuse, *format.flags)
     dataset = root / format.dataset
 
     # Looking is free.
@@ -74,21 +76,52 @@ def test_a_mount_shows_exactly_the_voxels(sample, mount, libfuse):
     assert fingerprint(source) == before
 
 
+@pytest.fixture(scope="module")
+def every_format(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("every")
+    return folder, write_all(folder, ARRAY)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_every_layout_shows_every_format(every_format, mount, name):
+    (source, paths), layout = every_format, LAYOUTS[name]
+    root = mount(source, "--layout", name, *ALL_FORMATS)
+    subprocess.run(["ls", "-lR", root], capture_output=True, timeout=100, check=True)
+    assert status_of(root)["chunks_decoded"] == 0
+    edge = layout.cells(ARRAY.shape)[-1]
+    for path in paths.values():
+        dataset = root / layout.dataset(path)
+        chunk = dataset / layout.name(edge, ARRAY.shape)
+        assert chunk.name in os.listdir(chunk.parent)
+        assert chunk.stat().st_size == len(chunk.read_bytes())
+        assert layout.holds(chunk.read_bytes(), ARRAY, edge), path
+        np.testing.assert_array_equal(layout.read(dataset), ARRAY, path)
+    assert status_of(root)["errors"] == 0
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_every_format_is_exported_in_every_layout(every_format, tmp_path, name):
+    (source, paths), layout = every_format, LAYOUTS[name]
+    invoke("export", source, tmp_path / "out", "--layout", name, "--all-formats", "--block-size", 20)
+    for path in paths.values():
+        np.testing.assert_array_equal(layout.read(tmp_path / "out" / layout.dataset(path)), ARRAY, path)
+
+
 def test_opening_and_looking_read_no_chunk(sample, monkeypatch):
     source, format = sample
-    fetched = []
+    fetched, metadata = [], 40_000 if source.is_file() else 10_000  # libraries read a file's structure in pages
     read = LocalStore.read
     monkeypatch.setattr(LocalStore, "read", lambda *call: fetched.append(data := read(*call)) or data)
-    with chunkfs.open(source, prefetch=False) as tree:
-        assert sum(map(len, fetched)) < 10_000  # metadata; the chunks come to over 100,000 bytes
+    with chunkfs.open(source, prefetch=False, block_size=format.block) as tree:
+        assert sum(map(len, fetched)) < metadata  # the chunks come to over 100,000 bytes
         for x, y in np.ndindex(3, 3):
             tree.listdir(f"{format.dataset}/{x}/{y}")
-        assert sum(map(len, fetched)) < 10_000 + 40 * COUNT  # and indexes
+        assert sum(map(len, fetched)) < metadata + 40 * COUNT  # and indexes
 
         tree.read_bytes(f"{format.dataset}/1/1/0")
         fetched.clear()
         tree.read_bytes(f"{format.dataset}/1/1/1")
-        assert sum(map(len, fetched)) < 2 * 4 * SIDE**3
+        assert sum(map(len, fetched)) < (ARRAY.nbytes // 4 if format.block else 2 * 4 * SIDE**3)
 
 
 @pytest.mark.parametrize("options", [{"block_size": (5, 32, 3)}, {"crop": "3:20,1:9,7:80", "origin": "zero"}])

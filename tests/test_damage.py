@@ -1,8 +1,10 @@
 """Damage to any file of any format is an error for the chunks it touches, and never zeros."""
 
 import errno
+import os
 import resource
 import shutil
+import subprocess
 import zlib
 
 import numpy as np
@@ -11,10 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import chunkfs
-from support.mounts import chunkfs_command, errno_of_reading, status_of
+from support.layouts import LAYOUTS
+from support.mounts import CHUNKFS, chunkfs_command, errno_of_reading, status_of
 from support.n5 import set_attributes, write_n5
 from support.precomputed import edit_info, sharding_spec, write_precomputed
-from support.samples import FORMATS, SIDE, files_of, is_metadata
+from support.samples import ALL_FORMATS, FORMATS, SIDE, files_of, is_metadata, write_all
 from support.voxels import noise
 
 ARRAY = noise((3 * SIDE, 2 * SIDE, 3 * SIDE), "uint32")
@@ -42,12 +45,10 @@ def copy_of(source, folder):
 def outcomes(source, dataset):
     """Each cell's bytes, or its error. Fails the test if a cell is called absent."""
     try:
-        tree = chunkfs.open(source)
+        tree = chunkfs.open(source, block_size=SIDE)
     except chunkfs.SourceError as error:
         return dict.fromkeys(CELLS, error)
     with tree:
-        if "chunkfs-error.txt" in tree.listdir(dataset.partition("/")[0]):
-            return dict.fromkeys(CELLS, chunkfs.SourceError(tree.read_bytes(f"{dataset[:2]}/chunkfs-error.txt")))
         found = {}
         for cell in CELLS:
             try:
@@ -85,27 +86,54 @@ def test_a_flipped_bit_raises_nothing_but_our_own_errors(sample, tmp_path_factor
         assert str(error)  # noqa: PT017
 
 
-@pytest.mark.parametrize("name", [name for name in FORMATS if name != "blosc2"])  # that one is a single file
-def test_an_emptied_file_fails_its_chunks_and_no_others(tmp_path, mount, name):
-    source = FORMATS[name].write(tmp_path / "data", ARRAY)
-    victim = next(path for path in files_of(source) if not is_metadata(path))
-    victim.write_bytes(b"")
-    root = mount(source)
-    failed = 0
-    for cell in CELLS * 2:
-        path = root / path_of(FORMATS[name].dataset, cell)
-        assert path.stat().st_size == 16 + 4 * SIDE**3
-        assert path.name in [sibling.name for sibling in path.parent.iterdir()]
-        try:
-            assert path.read_bytes()[16:] == true_voxels(cell)
-        except OSError as error:
-            assert error.errno == errno.EIO  # noqa: PT017
-            failed += 1
-    assert 0 < failed < 2 * len(CELLS)
-    assert status_of(root)["errors"] >= failed
-    lines = [line for line in (root.parent / "log").read_text().splitlines() if " ERROR " in line]
-    assert 1 <= len(lines) <= failed // 2
-    assert all(str(victim) in line for line in lines)
+@pytest.mark.parametrize("layout_name", LAYOUTS)
+def test_an_emptied_file_fails_its_chunks_and_no_others(tmp_path, mount, layout_name):
+    layout, paths, victims = LAYOUTS[layout_name], write_all(tmp_path, ARRAY), {}
+    for name in paths:
+        if (tmp_path / name).is_dir():
+            victims[name] = next(path for path in files_of(tmp_path / name) if not is_metadata(path))
+            victims[name].write_bytes(b"")
+    root, cells = mount(tmp_path, "--layout", layout_name, *ALL_FORMATS), layout.cells(ARRAY.shape)
+    for name, victim in victims.items():
+        failed, sizes = 0, set()
+        for cell in cells * 2:
+            path = root / layout.dataset(paths[name]) / layout.name(cell, ARRAY.shape)
+            sizes.add(path.stat().st_size)
+            assert path.name in [sibling.name for sibling in path.parent.iterdir()]
+            try:
+                assert layout.holds(path.read_bytes(), ARRAY, cell)
+            except OSError as error:
+                assert error.errno == errno.EIO  # noqa: PT017
+                failed += 1
+        assert len(sizes) == 1
+        assert 0 < failed < 2 * len(cells) or (failed and layout_name == "tiff"), name  # a slice spans several files
+        lines = [line for line in (root.parent / "log").read_text().splitlines() if str(victim) in line]
+        assert 1 <= sum(" ERROR " in line for line in lines) <= failed // 2
+    assert status_of(root)["errors"] >= len(victims)
+
+
+@pytest.mark.parametrize("layout_name", LAYOUTS)
+@pytest.mark.parametrize("fault", ["spoilt", "denied"])
+def test_nothing_is_absent_from_a_container_that_cannot_be_opened(tmp_path, layout_name, fault):
+    source = write_n5(tmp_path / "all/em", ARRAY).parent
+    if fault == "spoilt":
+        (source / "em/attributes.json").write_text("{")
+    else:
+        (source / "em").chmod(0)
+    layout = LAYOUTS[layout_name]
+    chunk = f"{layout.dataset('em')}/{layout.name(layout.cells(ARRAY.shape)[0], ARRAY.shape)}"
+    script = f"""
+        "$0" cat "$1" {chunk} --layout {layout_name} 2>&1
+        "$0" run "$1" --layout {layout_name} -- cat {{}}/{chunk} 2>&1 | grep ^cat:
+    """
+    without_override = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] * (os.geteuid() == 0)
+    command = [*without_override, "sh", "-c", script, CHUNKFS, source]
+    by_cat, by_mount = subprocess.run(command, capture_output=True, text=True, timeout=60).stdout.splitlines()[-2:]
+    assert ("not valid JSON" if fault == "spoilt" else "Permission denied") in by_cat
+    assert by_mount.endswith("Input/output error" if fault == "spoilt" else "Permission denied")
+    if fault == "spoilt":
+        with chunkfs.open(source, layout=layout_name) as tree, pytest.raises(chunkfs.SourceError, match="JSON"):
+            tree.read_bytes(chunk)
 
 
 def test_a_broken_link_is_not_an_absent_chunk(tmp_path, mount):

@@ -1,9 +1,9 @@
-"""The public Python API. Every name here is a promise, so the view's own classes stay behind it."""
+"""The public Python API. Every name here is a promise, so the tree's own classes stay behind it."""
 
 import math
 import operator
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
@@ -11,10 +11,10 @@ from typing import Any, Self, TypedDict, Unpack
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from chunkfs import tree as inner
 from chunkfs.errors import SourceChangedError
+from chunkfs.images.region import read_region
 from chunkfs.options import TreeSpec
-from chunkfs.view import tree as view
-from chunkfs.view.region import read_region
 
 Source = str | os.PathLike[str]
 
@@ -22,6 +22,8 @@ Source = str | os.PathLike[str]
 class Options(TypedDict, total=False):
     """The command line's options as keywords. Each also takes its command-line spelling, such as "64,64,32"."""
 
+    layout: str | None
+    add: Mapping[str, Source] | Sequence[str] | None
     block_size: int | Sequence[int] | str | None
     origin: str | None
     crop: Sequence[tuple[int | None, int | None] | slice] | str | None
@@ -31,8 +33,13 @@ class Options(TypedDict, total=False):
     unit: str | None
     dtype: DTypeLike | None
     max_id: int | None
+    labels: bool | None
+    levels: int | str | None
+    downsample: str | None
 
     cache_size: int | str | None
+    disk_cache: Source | None
+    disk_cache_size: int | str | None
     ttl: float | None
     threads: int | None
     prefetch: bool | None
@@ -46,7 +53,7 @@ class Options(TypedDict, total=False):
 
 
 def open(source: Source, **options: Unpack[Options]) -> "Tree":
-    """The N5 tree of a path or URL, without FUSE. Reads metadata only."""
+    """The tree of a path or URL, without FUSE. Reads metadata only."""
     return Tree(_Handle(_spec(source, options)))
 
 
@@ -73,11 +80,11 @@ class _Handle:
 
     def __init__(self, spec: TreeSpec) -> None:
         self._spec = spec
-        self._trees = {os.getpid(): view.Tree(spec)}
+        self._trees = {os.getpid(): inner.Tree(spec)}
 
     @property
-    def tree(self) -> view.Tree:
-        return self._trees.get(os.getpid()) or view.shared_tree(self._spec)
+    def tree(self) -> inner.Tree:
+        return self._trees.get(os.getpid()) or inner.shared_tree(self._spec)
 
     def close(self) -> None:
         if own := self._trees.get(os.getpid()):
@@ -120,10 +127,10 @@ class Array:
     """A lazy, read-only array in N5 axis order (x first). Picklable: the copy opens the source where it is used."""
 
     def __init__(self, handle: _Handle, path: str) -> None:
-        layout = handle.tree.dataset(path).dataset.layout
-        self.shape: tuple[int, ...] = layout.dimensions
-        self.chunks: tuple[int, ...] = layout.block_size
-        self.dtype: np.dtype[Any] = layout.component.dtype.newbyteorder("=")
+        dataset = handle.tree.level(path).dataset
+        self.shape: tuple[int, ...] = dataset.shape
+        self.chunks: tuple[int, ...] = dataset.chunk_shape
+        self.dtype: np.dtype[Any] = dataset.dtype.newbyteorder("=")
         self._handle = handle
         self._path = path
 
@@ -144,8 +151,8 @@ class Array:
     def __getitem__(self, key: Any) -> Any:
         """Integers, slices, `...` and None, as in NumPy. Absent chunks read as zeros."""
         ranges, finish = _parse_key(key, self.shape)
-        dataset = self._handle.tree.dataset(self._path).dataset
-        if (dataset.layout.dimensions, dataset.dtype.name) != (self.shape, self.dtype.name):
+        dataset = self._handle.tree.level(self._path).dataset
+        if (dataset.shape, dataset.dtype.name) != (self.shape, self.dtype.name):
             raise SourceChangedError("its shape or type has changed since this array was opened", self._path)
         return read_region(dataset, ranges)[finish]
 

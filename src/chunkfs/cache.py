@@ -7,6 +7,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+from chunkfs.errors import AbandonedError, ChunkfsError
+
 T = TypeVar("T")
 
 # A key, a small value and their place in the table. Counting it bounds a flood of tiny entries too.
@@ -72,13 +74,13 @@ class Cache:
                     break
             with flight.done:
                 if flight.error is not None:
-                    raise flight.error
+                    raise flight.error.detached() if isinstance(flight.error, ChunkfsError) else flight.error
                 if flight.value is not _NOTHING:
                     return flight.value  # type: ignore[no-any-return]
         try:
             value = load(*arguments)
         except BaseException as error:
-            flight.error = error
+            flight.error = None if isinstance(error, AbandonedError) else error  # another who waits takes over
             self.release(key)
             raise
         self.fulfil(key, value)
@@ -106,6 +108,9 @@ class Cache:
         """The value if it is here, else None."""
         return self._entries.get(key, (None, 0))[0]
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._entries or key in self._oversized
+
     def put(self, key: Hashable, value: object) -> None:
         weight = _ENTRY_OVERHEAD + (len(value) if isinstance(value, bytes | bytearray) else getattr(value, "nbytes", 0))
         if weight > self.capacity:
@@ -117,10 +122,14 @@ class Cache:
             while self.used > self.capacity:
                 self.used -= self._entries.popitem(last=False)[1][1]
 
-    def discard(self, key: Hashable) -> None:
+    def pop(self, key: Hashable) -> Any:
+        """Drop the value, and give it if it was here."""
         with self._lock:
-            self.used -= self._entries.pop(key, (None, 0))[1]
-            self._oversized.pop(key, None)
+            value, weight = self._entries.pop(key, (None, 0))
+            self.used -= weight
+            return self._oversized.pop(key, (value, 0))[0]
+
+    discard = pop
 
     def clear(self) -> None:
         with self._lock:

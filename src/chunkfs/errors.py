@@ -48,6 +48,10 @@ class OptionError(ChunkfsError, ValueError):
     """An option makes no sense, in itself or for this source."""
 
 
+class AbandonedError(ChunkfsError):
+    """Work was stopped because its reader has gone. It says nothing about the source."""
+
+
 class MountError(ChunkfsError):
     """Mounting or unmounting failed for a reason other than the source."""
 
@@ -72,6 +76,8 @@ class blame:
 
 def as_source_error(error: Exception, where: object) -> SourceError:
     """Whatever a decoder raised on a file's bytes, as an error that names the file."""
+    if isinstance(error, AbandonedError):
+        raise error
     if not isinstance(error, SourceError):
         cause = "not enough memory to decode it" if isinstance(error, MemoryError) else f"cannot be decoded ({error!r})"
         wrapped = SourceError(cause, where)

@@ -4,9 +4,9 @@ import math
 import operator
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 from chunkfs.addresses import normalise_source
 from chunkfs.errors import OptionError
@@ -15,8 +15,22 @@ T = TypeVar("T")
 
 ORIGINS = ("data", "zero")
 CHANNELS = ("split", "axis")
+DOWNSAMPLINGS = ("mean", "mode", "nearest")
 DIALECTS = ("all", "n5-viewer", "bigcat", "cosem")
 
+
+class LayoutName(NamedTuple):
+    package: str  # in chunkfs.layouts
+    endings: tuple[str, ...]  # of a folder's name, which suggest it; the first is the usual one
+
+
+LAYOUTS = {
+    "n5": LayoutName("n5", (".n5",)),
+    "zarr3": LayoutName("zarr", (".ome.zarr", ".zarr")),
+    "zarr2": LayoutName("zarr", (".ome.zarr", ".zarr")),
+}
+
+_MOST_LEVELS = 32
 _MOST_THREADS = 4096
 _MOST_SECONDS = 1_000_000  # well below what a socket or a lock refuses to wait for
 
@@ -27,25 +41,33 @@ Range = tuple[int | None, int | None]
 class ViewOptions:
     """How the tree presents the source. Vectors are x first. Values may also be spelled as on the command line."""
 
-    block_size: tuple[int, ...] | None = None
+    layout: str = "n5"
+    block_size: tuple[int, ...] | Literal["auto"] | None = None
     origin: str = "data"
     crop: tuple[Range, ...] | None = None
-    channels: str = "split"
+    channels: str | None = None  # by default, as suits the layout
     dialect: str = "all"
     resolution: tuple[float, ...] | None = None
     unit: str | None = None
     dtype: str | None = None
     max_id: int | None = None
+    labels: bool | None = None
+    levels: int | Literal["auto"] | None = None
+    downsample: str | None = None  # by default, as suits the image
 
     def __post_init__(self) -> None:
-        _parse(self, "block_size", lambda value: _each(value, _positive), "N or X,Y,Z, in whole numbers above 0")
+        _parse(self, "block_size", _or_auto(_sizes), "auto, N or X,Y,Z, in whole numbers above 0")
+        _parse(self, "levels", _or_auto(_level_count), f"auto or a whole number from 1 to {_MOST_LEVELS}")
         _parse(self, "crop", lambda value: _each(value, _range), "x0:x1,y0:y1,z0:z1, in whole numbers")
         _parse(self, "resolution", lambda value: _each(value, _length), "X,Y,Z, in numbers above 0")
         _parse(self, "max_id", _label, "a whole number from 0 to 2^64 - 1")
         _parse(self, "unit", _text, "a length such as nm")
         _parse(self, "dtype", _dtype_name, "a NumPy type such as float32")
-        for name, choices in (("origin", ORIGINS), ("channels", CHANNELS), ("dialect", DIALECTS)):
-            if getattr(self, name) not in choices:
+        if self.labels is not None:
+            object.__setattr__(self, "labels", parse_switch("labels", self.labels))
+        choices_of = {"layout": tuple(LAYOUTS), "origin": ORIGINS, "channels": CHANNELS, "dialect": DIALECTS}
+        for name, choices in (choices_of | {"downsample": DOWNSAMPLINGS}).items():
+            if getattr(self, name) not in (*choices, getattr(ViewOptions, name)):
                 raise OptionError(f"--{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
         for start, stop in self.crop or ():
             if start is not None and stop is not None and start >= stop:
@@ -57,6 +79,8 @@ class AccessOptions:
     """How the source is reached, and what may be spent on it."""
 
     cache_size: int = 512 << 20
+    disk_cache: str | None = None  # an absolute path
+    disk_cache_size: int = 20 << 30
     ttl: float = 60.0
     threads: int | None = None  # for decoding; by default, the CPUs that this job may use
     prefetch: bool = True
@@ -74,6 +98,10 @@ class AccessOptions:
 
     def __post_init__(self) -> None:
         _parse(self, "cache_size", _byte_count, "a size such as 64M or 2G")
+        _parse(
+            self, "disk_cache", lambda value: os.path.abspath(os.path.expanduser(_require(value, value))), "a folder"
+        )
+        _parse(self, "disk_cache_size", _byte_count, "a size such as 500M or 20G")
         _parse(self, "ttl", _seconds, "a number of seconds, 0 or more")
         _parse(self, "threads", _thread_count, f"a whole number from 1 to {_MOST_THREADS}")
         _parse(self, "endpoint", _text, "a URL")
@@ -82,16 +110,35 @@ class AccessOptions:
         _parse(self, "timeout", _wait, f"a number of seconds above 0 and up to {_MOST_SECONDS}")
 
 
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    """How `export` stores chunks. None stands for what suits the layout."""
+
+    compression: str | None = None
+    level: int | None = None
+    shard_size: tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        _parse(self, "shard_size", _sizes, "N or X,Y,Z, in whole numbers above 0")
+
+
 @dataclass(frozen=True)
 class TreeSpec:
     """All that it takes to open the same tree in another process."""
 
-    source: str
+    source: str  # empty if there are only added ones
     view: ViewOptions
     access: AccessOptions
+    export: ExportOptions | None = None  # with these, the tree's metadata describes the export and not a mount
+    added: tuple[tuple[str, str], ...] = ()  # further sources, each under a name at the root
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """By their paths in the tree."""
+        return ({"": self.source} if self.source else {}) | dict(self.added)
 
     @classmethod
-    def of(cls, source: str | bytes | os.PathLike[str], **options: Any) -> Self:
+    def of(cls, source: str | bytes | os.PathLike[str] | None, add: Any = None, **options: Any) -> Self:
         """Sort keyword options into their two kinds. None stands for the default."""
         view_names = {field.name for field in fields(ViewOptions)}
         unknown = options.keys() - view_names - {field.name for field in fields(AccessOptions)}
@@ -99,7 +146,23 @@ class TreeSpec:
             raise TypeError(f"unknown option {min(unknown)!r}")
         given = {name: value for name, value in options.items() if value is not None}
         view = {name: given.pop(name) for name in view_names & given.keys()}
-        return cls(normalise_source(source), ViewOptions(**view), AccessOptions(**given))
+        added = _added_sources(add or ())
+        address = "" if added and source is None else normalise_source(source or "")
+        return cls(address, ViewOptions(**view), AccessOptions(**given), added=added)
+
+
+def _added_sources(given: Any) -> tuple[tuple[str, str], ...]:
+    """From a mapping, pairs, or texts such as NAME=SOURCE."""
+    items = given.items() if isinstance(given, Mapping) else [given] if isinstance(given, str) else given
+    added: dict[str, str] = {}
+    for item in items:
+        name, source = item.partition("=")[::2] if isinstance(item, str) else item
+        if not source or name in ("", ".", "..") or "/" in name or "\0" in name:
+            raise OptionError(f"--add must be NAME=SOURCE, with a NAME that a folder can have, not {name!r}")
+        if name in added:
+            raise OptionError(f"--add has the name {name!r} twice")
+        added[name] = normalise_source(source)
+    return tuple(added.items())
 
 
 def parse_switch(name: str, value: object) -> bool:
@@ -119,7 +182,13 @@ def _parse(options: object, name: str, parse: Callable[[Any], object], expected:
 
 
 def _each(value: Any, parse: Callable[[Any], T]) -> tuple[T, ...]:
-    items = value.split(",") if isinstance(value, str) else value if isinstance(value, Iterable) else [value]
+    items = (
+        re.split("[,xX\N{MULTIPLICATION SIGN}]", value)
+        if isinstance(value, str)
+        else value
+        if isinstance(value, Iterable)
+        else [value]
+    )
     parsed = tuple(map(parse, items))
     return _require(parsed, bool(parsed))
 
@@ -136,6 +205,18 @@ def _whole(value: Any) -> int:
 
 def _positive(value: Any) -> int:
     return _require(_whole(value), _whole(value) > 0)
+
+
+def _sizes(value: Any) -> tuple[int, ...]:
+    return _each(value, _positive)
+
+
+def _or_auto(parse: Callable[[Any], object]) -> Callable[[Any], object]:
+    return lambda value: "auto" if isinstance(value, str) and value.strip().lower() == "auto" else parse(value)
+
+
+def _level_count(value: Any) -> int:
+    return _require(_positive(value), _whole(value) <= _MOST_LEVELS)
 
 
 def _thread_count(value: Any) -> int:

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import os
-import sys
 import threading
 
 
@@ -22,18 +21,3 @@ def tune_process() -> None:
         # Under `ulimit -v`, the usual 8 MiB for each thread that waits for a slow source would leave none for chunks.
         if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
             threading.stack_size(2 << 20)
-
-
-def give_way() -> None:
-    """Let threads that someone is waiting for displace the calling one. Only a little: it may hold the GIL."""
-    if sys.platform == "linux":  # elsewhere, the whole process would
-        set_patient(0, True)
-        with contextlib.suppress(OSError):
-            os.nice(5)
-
-
-def set_patient(thread: int, is_patient: bool) -> None:
-    """A patient thread does not displace a running one when it wakes, though its share of the time is the same."""
-    with contextlib.suppress(OSError):
-        if os.sched_getscheduler(thread) in (os.SCHED_OTHER, os.SCHED_BATCH):  # any other is the user's choice
-            os.sched_setscheduler(thread, os.SCHED_BATCH if is_patient else os.SCHED_OTHER, os.sched_param(0))

@@ -1,6 +1,7 @@
 """A source that changes under a live mount gives old data, new data or ESTALE, and never a mixture."""
 
 import errno
+import itertools
 import json
 import os
 import shutil
@@ -8,10 +9,11 @@ import threading
 
 import pytest
 
+from support.layouts import LAYOUTS
 from support.mounts import eventually
 from support.n5 import set_attributes, write_n5
 from support.precomputed import sharding_spec, write_precomputed
-from support.samples import FORMATS, files_of, is_metadata
+from support.samples import ALL_FORMATS, FORMATS, files_of, is_metadata, write_all
 from support.voxels import labels, noise
 
 both_libfuses = pytest.mark.parametrize("libfuse", [2, 3])
@@ -39,19 +41,35 @@ def rewrite_keeping_the_time(target, content):
     os.utime(target, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", LAYOUTS)
 def test_an_old_index_is_never_applied_to_new_bytes(tmp_path, mount, name):
     old, new = labels((16, 16, 16), "uint32"), noise((16, 16, 16), "uint32")  # they compress differently
-    source, update = FORMATS[name].write(tmp_path / "old", old), FORMATS[name].write(tmp_path / "new", new)
-    dataset = mount(source, "--ttl", 1, "--no-prefetch") / FORMATS[name].dataset
-    assert (dataset / "0/0/0").read_bytes()[16:] == voxels(old[:8, :8, :8])
-    (dataset / "1/1/1").stat()
-    for number, (target, fresh) in enumerate(zip(files_of(source), files_of(update), strict=True)):
-        if not is_metadata(target):
-            (replace, rewrite_keeping_the_time)[number % 2](target, fresh.read_bytes())
-    outcome = attempt(lambda: (dataset / "1/1/1").read_bytes()[16:])
-    assert outcome in (voxels(new[8:, 8:, 8:]), errno.ESTALE)
-    eventually(lambda: attempt(lambda: (dataset / "0/0/0").read_bytes()[16:]) == voxels(new[:8, :8, :8]))
+    layout, paths = LAYOUTS[name], write_all(tmp_path / "old", old)
+    write_all(tmp_path / "new", new)
+    root = mount(tmp_path / "old", "--ttl", 1, "--no-prefetch", "--layout", name, *ALL_FORMATS)
+    first, *_, last = layout.cells(old.shape)
+
+    def chunk(format, cell):
+        return root / layout.dataset(paths[format]) / layout.name(cell, old.shape)
+
+    for format in paths:
+        assert layout.holds(chunk(format, first).read_bytes(), old, first)
+        chunk(format, last).stat()
+        pairs = zip(files_of(tmp_path / "old" / format), files_of(tmp_path / "new" / format), strict=True)
+        for number, (target, fresh) in enumerate(pairs):
+            if not is_metadata(target):
+                (replace, rewrite_keeping_the_time)[number % 2](target, fresh.read_bytes())
+        outcome = attempt(chunk(format, last).read_bytes)
+        is_cached = FORMATS[format].block or name == "tiff"  # its source chunks may have been decoded with the first
+        assert outcome == errno.ESTALE or any(
+            layout.holds(outcome, each, last) for each in [new, old][: 1 + bool(is_cached)]
+        ), format
+
+    def is_new(format):
+        outcome = attempt(chunk(format, first).read_bytes)
+        return outcome != errno.ESTALE and layout.holds(outcome, new, first)
+
+    eventually(lambda: all(map(is_new, paths)))
 
 
 @pytest.fixture
@@ -165,22 +183,30 @@ MISHAPS = {
 
 
 @pytest.mark.parametrize("ttl", [0, 600])
-@pytest.mark.parametrize("mishap", MISHAPS)
-def test_losing_a_container_midway_does_not_turn_its_chunks_into_zeros(tmp_path, mount, mishap, ttl):
-    array, source = noise((16, 16, 16), "uint32"), tmp_path / "source"
+@pytest.mark.parametrize(("mishap", "name"), list(zip([*MISHAPS] * 2, itertools.cycle(LAYOUTS))))
+def test_losing_a_container_midway_does_not_turn_its_chunks_into_zeros(tmp_path, mount, mishap, name, ttl):
+    array, source, layout = noise((16, 16, 16), "uint32"), tmp_path / "source", LAYOUTS[name]
     write_precomputed(source / "shards", array, chunk=(8, 8, 8))
     FORMATS["blosc2"].write(source / "frame.b2nd", array)
     set_attributes(FORMATS["n5"].write(source / "n5", array), {"n5": "2.0.0"})
     shutil.copytree(source, tmp_path / "backup")
     dataset, strike = MISHAPS[mishap]
-    dataset = mount(source, "--ttl", ttl) / dataset
-    assert (dataset / "0/0/0").read_bytes()[16:] == voxels(array[:8, :8, :8])
+    dataset = mount(source, "--ttl", ttl, "--layout", name) / layout.dataset(dataset)
+    first, *_, last = layout.cells(array.shape)
+    assert layout.holds((dataset / layout.name(first, array.shape)).read_bytes(), array, first)
 
     strike(source)
-    assert (dataset / "1/1/1").is_file()
-    outcome = attempt(lambda: (dataset / "1/1/1").read_bytes()[16:])
-    assert outcome in (errno.EIO, errno.ESTALE, *[voxels(array[8:, 8:, 8:])] * (ttl > 0))
+    chunk = dataset / layout.name(last, array.shape)
+    assert chunk.is_file()
+    outcome = attempt(chunk.read_bytes)
+    assert outcome in (errno.EIO, errno.ESTALE) or (ttl and layout.holds(outcome, array, last))
 
     if not ttl:
         shutil.copytree(tmp_path / "backup", source, dirs_exist_ok=True)
-        assert (dataset / "1/1/1").read_bytes()[16:] == voxels(array[8:, 8:, 8:])
+        assert layout.holds(chunk.read_bytes(), array, last)
+
+
+def test_a_regrouped_chunk_is_as_new_as_the_newest_of_its_sources(tmp_path, mount):
+    source = write_n5(tmp_path / "data", noise((16, 16, 16)))
+    os.utime(source / "1/1/1", (2_000_000_000, 2_000_000_000))
+    assert (mount(source, "--block-size", 16) / "0/0/0").stat().st_mtime == 2_000_000_000

@@ -40,9 +40,8 @@ def _n5(path, array):
     write_n5(path / "em", array, chunk=8)
 
 
-ZIPS = {
+SAMPLES = {
     "zip-stored-zarr": (_zipped(_sharded_zarr, zipfile.ZIP_STORED), "", True),
     "zip-deflated-zarr": (_zipped(_zarr, zipfile.ZIP_DEFLATED), "", True),
     "zip-n5": (_zipped(_n5, zipfile.ZIP_STORED, top="data.n5/"), "em", True),
 }
-SAMPLES = {}

@@ -11,12 +11,18 @@ from support.zarrs import write_zarr
 
 SIDE = 8
 CHUNK = (SIDE,) * 3
+ALL_FORMATS = ("--all-formats", "--block-size", SIDE)
 
 
 class Format(NamedTuple):
     write: object  # (path, array) -> path
     dataset: str  # where the array appears in the tree
     is_sparse: bool = True  # whether the writer leaves out a chunk of zeros
+    block: int | None = None  # the --block-size that gives chunks of SIDE, for a format whose own cannot be so
+
+    @property
+    def flags(self):
+        return ("--block-size", self.block) if self.block else ()
 
 
 def _wkw(block_type):
@@ -44,6 +50,15 @@ FORMATS = {
 }
 for _module in ("tiffs", "hdf5s", "archives"):
     FORMATS |= {name: Format(*sample) for name, sample in import_module(f"support.{_module}").SAMPLES.items()}
+
+
+def write_all(folder, array):
+    """Every format side by side. Mount it with `ALL_FORMATS`. Gives the path in the tree of each copy of the array."""
+    folder.mkdir(parents=True, exist_ok=True)
+    sources = {name: format.write(folder / name, array) for name, format in FORMATS.items()}
+    return {
+        name: f"{source.relative_to(folder)}/{FORMATS[name].dataset}".rstrip("/") for name, source in sources.items()
+    }
 
 
 def files_of(source):

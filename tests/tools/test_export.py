@@ -13,7 +13,7 @@ import z5py
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chunkfs.tools.destination import WORK_FOLDER, Destination, ExportError, claim
+from chunkfs.tools.export.destination import WORK_FOLDER, Destination, ExportError, claim
 from support.cluster import wait_until
 from support.commands import files_in, invoke
 from support.frames import write_b2nd
@@ -345,6 +345,8 @@ def test_a_full_disk_is_a_clear_error_and_the_export_resumes(source, tmp_path):
 
 def test_a_warning_or_a_refusal_is_said_once(tmp_path, dest):
     write_precomputed(tmp_path / "all/cells", labels((8, 8, 8)), type="segmentation")
-    assert invoke("export", tmp_path / "all", dest).err.count("--max-id") == 1
+    assert invoke("export", tmp_path / "all", dest, "--max-id", 1, "--resolution", 4, "--unit", "nm").err == ""
+    edit_info(tmp_path / "all/cells", lambda info: info.update(mesh="meshes"))
+    assert invoke("export", tmp_path / "all", tmp_path / "bare").err.count("mesh (meshes) will be left out") == 1
     edit_info(tmp_path / "all/cells", lambda info: info.update(data_type="nonsense"))
     assert invoke("export", tmp_path / "all", tmp_path / "other", code=1).err.count("cells/info") == 1

@@ -51,6 +51,7 @@ def test_json_has_the_geometry_and_storage_of_each_level(source):
         "voxelSize": [4, 4, 40],
         "units": ["nm", "nm", "nm"],
         "voxelOffset": [10, -20, 30],
+        "cropStart": [10, -20, 30],
         "isLabels": False,
         "decodedBytes": VOXELS.nbytes,
     }
@@ -78,10 +79,11 @@ def test_channels_that_are_alike_share_a_line(tmp_path):
 def test_warnings_are_shown_once_and_related_stores_are_named(tmp_path):
     source = write_precomputed(tmp_path, labels((8, 8, 8)), type="segmentation")
     edit_info(source, lambda info: info.update(mesh="mesh_mip_2"))
-    outcome = invoke("info", source)
-    assert (outcome.out.count("--max-id"), outcome.err) == (1, "")
+    outcome = invoke("info", source, "--dialect", "bigcat", "--crop", "1:,1:,1:")
+    assert (outcome.out.count("misplace"), outcome.err) == (1, "")
     assert "related: mesh_mip_2" in outcome.out
-    assert "--max-id" in invoke("ls", source).err
+    assert "misplace" in invoke("ls", source, "--dialect", "bigcat", "--crop", "1:,1:,1:").err
+    assert "--max-id" not in outcome.out + invoke("ls", source).err  # only the readers of a mount need it
 
 
 def test_a_folder_lists_its_containers_whether_or_not_they_open(tmp_path):

@@ -8,7 +8,7 @@ from PIL import Image
 
 from chunkfs.options import TreeSpec
 from chunkfs.tools.preview import preview
-from chunkfs.view.tree import Tree
+from chunkfs.tree import Tree
 from support.commands import invoke
 from support.frames import write_b2nd
 from support.n5 import write_n5
@@ -29,8 +29,8 @@ def picture(*arguments, size=32):
 
 def draw(source, size=32):
     with closing(Tree(TreeSpec.of(source))) as tree:
-        png, slices = preview(tree, "", size, None, None)
-        return pixels(png), slices, tree.decoder.decoded
+        png, slices = preview(tree, "", size, None)
+        return pixels(png), slices, tree.engine.decoded
 
 
 def test_the_panels_are_the_three_slices_through_a_point(tmp_path):

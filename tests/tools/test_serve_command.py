@@ -1,6 +1,5 @@
 """The command, over real connections."""
 
-import asyncio
 import http.client
 import os
 import signal
@@ -9,17 +8,16 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
 import tensorstore as ts
 
-from chunkfs.tools.serve.server import _Application
 from support.mounts import chunkfs_command
 from support.n5 import write_n5
 from support.precomputed import write_precomputed
+from support.servers import faulty_server
 from support.serving import layers_of, serving
 from support.voxels import labels, noise
 
@@ -146,48 +144,28 @@ def test_a_stalled_source_does_not_hold_up_the_exit(tmp_path):
             remote.shutdown()
 
 
-def test_requests_are_answered_while_all_the_usual_threads_are_stuck():
-    over = threading.Event()
-    site = SimpleNamespace(answer=lambda request: over.wait(30) if request == "stalls" else request)
+def test_requests_are_answered_while_others_wait_for_a_stalled_source(tmp_path):
+    array, stalls, arrived = noise(30) | 1, 20, threading.Semaphore(0)
 
-    async def ask(application):
-        stalled = [asyncio.create_task(application._answer("stalls")) for _ in range(2)]
-        await asyncio.sleep(0)
-        assert await application._answer("quick") == "quick"
-        assert not any(task.done() for task in stalled)
-        over.set()
-        await asyncio.gather(*stalled)
+    def stall_the_first_chunks(exchange):
+        if exchange.path[1:] in map(str, range(stalls)):
+            arrived.release()
+            source.released.wait()
 
-    with ThreadPoolExecutor(2) as few, ThreadPoolExecutor(2) as many:
-        asyncio.run(ask(_Application(site, few, many)))
-
-
-def test_requests_do_not_queue_for_long_behind_threads_that_only_wait(monkeypatch):
-    monkeypatch.setattr("chunkfs.tools.serve.server._LONGEST_QUEUE_SECONDS", 3600)
-    test_requests_are_answered_while_all_the_usual_threads_are_stuck()
-
-
-def test_requests_take_turns_when_no_more_threads_can_start(monkeypatch):
-    asked, all_asked = [], threading.Event()
-
-    def answer(request):
-        asked.append(request)
-        if len(asked) == 4:
-            all_asked.set()
-        return request > 0 or all_asked.wait(30)
-
-    def refuse(thread):
-        raise RuntimeError("can't start new thread")
-
-    async def ask(application):
-        return await asyncio.wait_for(asyncio.gather(*map(application._answer, range(4))), 30)
-
-    with ThreadPoolExecutor(4) as few, ThreadPoolExecutor(4) as many:
-        for threads in (few, many):
-            threads.submit(int).result()
-        monkeypatch.setattr(threading.Thread, "start", refuse)
-        assert all(asyncio.run(ask(_Application(SimpleNamespace(answer=answer), few, many))))
-    assert sorted(asked) == [0, 1, 2, 3]
+    with (
+        faulty_server(write_n5(tmp_path, array, chunk=1)) as source,
+        serving(source.url, "--no-prefetch") as served,
+        ThreadPoolExecutor(stalls) as pool,
+    ):
+        source.fault = stall_the_first_chunks
+        try:
+            slow = [pool.submit(served.request, f"/{index}") for index in range(1, stalls)]
+            assert all(arrived.acquire(timeout=20) for _ in slow)
+            assert served.request("/25").status == 200
+            assert not any(request.done() for request in slow)
+        finally:
+            source.released.set()
+        assert {request.result().status for request in slow} == {200}
 
 
 def test_a_header_that_never_ends_is_cut_off(served):

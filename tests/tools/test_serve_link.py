@@ -3,7 +3,7 @@ from contextlib import closing
 
 from chunkfs.options import TreeSpec
 from chunkfs.tools.serve.link import MOST_LAYERS, neuroglancer_link
-from chunkfs.view.tree import Tree
+from chunkfs.tree import Tree
 from support.n5 import write_n5
 from support.precomputed import write_precomputed
 from support.serving import layers_of
@@ -17,7 +17,7 @@ SHAPE = (8, 8, 8)
 def layers(source, **options):
     with closing(Tree(TreeSpec.of(source, **options))) as tree:
         link = neuroglancer_link(tree, URL)
-        assert tree.decoder.decoded == 0
+        assert tree.engine.decoded == 0
     return link and layers_of(link)
 
 

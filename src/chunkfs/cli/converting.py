@@ -1,12 +1,15 @@
 """verify and export: the commands that go through every chunk."""
 
+from dataclasses import replace
+from typing import Any
+
 import click
 
-from chunkfs.cli.flags import source_command
+from chunkfs.cli.flags import source_command, warn_of_ending
 from chunkfs.cli.inspecting import open_tree
 from chunkfs.cli.output import count, say
 from chunkfs.codecs import writing
-from chunkfs.options import TreeSpec
+from chunkfs.options import ExportOptions, TreeSpec
 
 _scheduler_flag = click.option(
     "--scheduler", metavar="ADDRESS", help="Run on this Dask cluster, whose workers must see the same paths."
@@ -31,10 +34,14 @@ def verify(spec: TreeSpec, path: str, scheduler: str | None) -> int:
     from chunkfs.tools.verify import verify as check
 
     def report(finding: Finding) -> None:
-        say(f"{'damaged' if finding.is_damage else 'warning'}: {finding.path or '.'}: {finding.message}")
+        kind = "damaged" if finding.is_damage else "warning"
+        say(": ".join(filter(None, (kind, finding.path, finding.message))))
 
     with open_tree(spec, quiet=True) as tree:
         tally = check(tree, path, scheduler, report)
+    for labels, largest in tally.largest_ids.items():
+        caveat = " that could be read" if tally.damaged else " in the crop" if spec.view.crop else ""
+        say(f"The largest label{f' of {labels}' if labels else ''}{caveat} is {largest}: the value for --max-id.")
     verdict = f"{tally.damaged:,} damaged" if tally.damaged else "no damage"
     warnings = f", {count(tally.warnings, 'warning')}" if tally.warnings else ""
     say(f"Checked {_amount(tally.chunks, tally.files)}: {verdict}{warnings}.")
@@ -44,25 +51,27 @@ def verify(spec: TreeSpec, path: str, scheduler: str | None) -> int:
 @source_command("export")
 @click.argument("dest", type=click.Path(readable=False))
 @click.option("--path", default="", metavar="PATH", help="Export only this group or dataset, as the root of DEST.")
-@click.option("--compression", type=click.Choice(writing.NAMES), default="gzip", show_default=True)
+@click.option("--compression", type=click.Choice(writing.NAMES), help="[default: gzip for N5, zstd for Zarr]")
 @click.option("--level", type=int, metavar="N", help="Of the compression.  [default: its usual one; 6 for gzip]")
+@click.option("--shard-size", metavar="N|X,Y,Z", help="With --layout zarr3, gather chunks in shards of this shape.")
 @_scheduler_flag
-def export(spec: TreeSpec, dest: str, path: str, compression: str, level: int | None, scheduler: str | None) -> None:
-    """Write the tree to DEST as real N5.
+def export(spec: TreeSpec, dest: str, path: str, scheduler: str | None, **storing: Any) -> None:
+    """Write the tree to DEST as real files.
 
-    DEST must be new or empty, and opens as N5 only once it is whole. After an interruption, the same command resumes.
+    DEST must be new or empty, and opens only once it is whole. After an interruption, the same command resumes.
 
     \b
     Examples:
       chunkfs export /data/em /scratch/em.n5
       chunkfs export /data/wk-dataset color.n5 --path color --block-size 128 --compression zstd
+      chunkfs export /data/em em.ome.zarr --layout zarr3 --shard-size 1024
       chunkfs export /data/em /scratch/em.n5 --scheduler tcp://head:8786
     """
     from chunkfs.tools.export import export as write
 
-    method = writing.Compression.of(compression, level)
-    with open_tree(spec, quiet=True) as tree:
-        tally = write(tree, dest, path, method, scheduler)
+    warn_of_ending(dest, spec)
+    with open_tree(replace(spec, export=ExportOptions(**storing)), quiet=True) as tree:
+        tally = write(tree, dest, path, scheduler)
     resumed = f" ({tally.kept:,} kept from an earlier run)" if tally.kept else ""
     say(f"Exported {_amount(tally.chunks, tally.files)} to {dest}{resumed}.")
 

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 import click
 
-from chunkfs.options import CHANNELS, DIALECTS, ORIGINS, TreeSpec
+from chunkfs.errors import printable
+from chunkfs.options import CHANNELS, DIALECTS, DOWNSAMPLINGS, LAYOUTS, ORIGINS, TreeSpec
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -17,7 +18,11 @@ def _option(*names: str, **settings: Any) -> click.Option:
 
 
 TREE_OPTIONS = (
-    _option("--block-size", metavar="N|X,Y,Z", help="Regroup or split chunks to this shape."),
+    _option("--layout", type=click.Choice(LAYOUTS), help="The format in which to show SOURCE.  [default: n5]"),
+    _option("--add", metavar="NAME=SOURCE", multiple=True, help="Also show this source, as the folder NAME."),
+    _option("--block-size", metavar="N|X,Y,Z|auto", help="Regroup or split chunks to this shape."),
+    _option("--levels", metavar="N|auto", help="Compute coarser levels, until there are N or one fits in a chunk."),
+    _option("--downsample", type=click.Choice(DOWNSAMPLINGS), help="[default: mode for labels, else mean]"),
     _option("--origin", type=click.Choice(ORIGINS), help="zero: indices are the source's own coordinates."),
     _option("--crop", metavar="x0:x1,y0:y1,z0:z1", help="Only this box, in the source's finest-level coordinates."),
     _option("--channels", type=click.Choice(CHANNELS), help="axis: one array, with channels as its last dimension."),
@@ -26,8 +31,11 @@ TREE_OPTIONS = (
     _option("--unit", metavar="UNIT", help="Unit of the voxel size, such as nm or um."),
     _option("--dtype", metavar="TYPE", help="Type of a Blosc2 frame that records none, such as float32."),
     _option("--max-id", metavar="N", help="Largest label, which Paintera needs."),
+    _option("--labels/--no-labels", help="Whether the values are ids, where SOURCE does not record that."),
     _option("--all-formats", is_flag=True, help="In a folder, also open TIFF, HDF5, MRC and zip files."),
     _option("--cache-size", metavar="SIZE", help="Memory for indexes and chunks.  [default: 512M]"),
+    _option("--disk-cache", metavar="DIR", help="Keep computed chunks and remote bytes here between runs."),
+    _option("--disk-cache-size", metavar="SIZE", help="[default: 20G]"),
     _option("--threads", metavar="N", help="Chunks to decode at once.  [default: the job's CPUs]"),
     _option("--ttl", metavar="SECONDS", help="Changes to the source show within this time.  [default: 60]"),
     _option("--prefetch/--no-prefetch", help="Decode ahead of a reader that sweeps.  [default: on]"),
@@ -68,3 +76,17 @@ def source_command(name: str) -> Callable[[Callable[..., Any]], click.Command]:
         return debug_flag(command)
 
     return decorate
+
+
+def warn_of_ending(folder: str, spec: TreeSpec) -> None:
+    """The layout is never guessed from a name, but readers do guess, and the user may have forgotten the option."""
+    name, layout = folder.rstrip("/").lower(), spec.view.layout
+    suggested = [other for other, known in LAYOUTS.items() if name.endswith(known.endings)]
+    if suggested and layout not in suggested:
+        log = logging.getLogger("chunkfs")
+        log.warning(
+            "%s will hold %s, whatever its name suggests; pass --layout %s for that",
+            printable(folder),
+            layout,
+            suggested[0],
+        )

@@ -18,20 +18,21 @@ from chunkfs.errors import OptionError, printable
 from chunkfs.options import TreeSpec
 
 if TYPE_CHECKING:
-    from chunkfs.view.tree import Tree
+    from chunkfs.tree import Tree
 
 
 @contextmanager
 def open_tree(spec: TreeSpec, quiet: bool = False) -> Iterator["Tree"]:
     """`quiet` is for a command that itself reports what the tree would log."""
-    from chunkfs.view import tree
+    from chunkfs.tree import Tree
 
-    tree.log.disabled = quiet
+    log = logging.getLogger("chunkfs.tree")
+    log.disabled = quiet
     try:
-        with prompt_interrupts(), closing(tree.Tree(spec)) as opened:
+        with prompt_interrupts(), closing(Tree(spec)) as opened:
             yield opened
     finally:
-        tree.log.disabled = False
+        log.disabled = False
 
 
 @source_command("info")
@@ -48,9 +49,9 @@ def info(spec: TreeSpec, as_json: bool, chunk: str | None) -> None:
       chunkfs info gs://bucket/em --json
       chunkfs info /data/em --chunk s0/2/0/1
     """
+    from chunkfs.layouts.strict_json import plain
     from chunkfs.tools.info import describe, locate
     from chunkfs.tools.info_text import chunk_text, containers_text
-    from chunkfs.view.strict_json import plain
 
     with open_tree(spec, quiet=chunk is None) as tree:
         facts = describe(tree) if chunk is None else locate(tree, chunk)
@@ -71,9 +72,8 @@ def ls(spec: TreeSpec, path: str, long: bool) -> None:
       chunkfs ls /data/em
       chunkfs ls /data/em s0/2/0 -l
     """
-    from chunkfs.tools.contents import join
-    from chunkfs.view.entries import FileEntry
-    from chunkfs.view.tree import tidy
+    from chunkfs.layouts.entries import FileEntry
+    from chunkfs.tree import join, tidy
 
     def details(name: str) -> str:
         entry = tree.lookup(join(folder, name))
@@ -87,7 +87,7 @@ def ls(spec: TreeSpec, path: str, long: bool) -> None:
         folder = "" if is_file else tidy(path)
         lines: Iterable[str] = [tidy(path)] if is_file else (child.name for child in tree.children(path))
         if long:
-            lines = tree.decoder.store.map(details, lines)
+            lines = tree.map(details, lines)
         write(os.fsencode(f"{line}\n") for line in (map(printable, lines) if sys.stdout.isatty() else lines))
 
 
@@ -112,8 +112,7 @@ def cat(spec: TreeSpec, path: str) -> None:
 @click.option("-o", "--output", type=click.Path(), required=True, metavar="FILE.png", help="- for standard output.")
 @click.option("--size", type=click.IntRange(16, 4096), default=512, show_default=True, help="Pixels to a slice.")
 @click.option("--at", metavar="X,Y,Z", help="Slice the finest level at this voxel, in the tree's indices.")
-@click.option("--labels/--no-labels", default=None, help="Colour by id.  [default: for segmentations and uint64]")
-def preview(spec: TreeSpec, path: str, output: str, size: int, at: str | None, labels: bool | None) -> None:
+def preview(spec: TreeSpec, path: str, output: str, size: int, at: str | None) -> None:
     """Draw the xy, xz and yz slices of a volume as a PNG.
 
     PATH is a pyramid or one level; by default, the first in SOURCE. The level and the place are chosen to show data.
@@ -131,7 +130,7 @@ def preview(spec: TreeSpec, path: str, output: str, size: int, at: str | None, l
     except ValueError:
         raise OptionError(f"--at must be X,Y,Z, in whole numbers, not {at!r}") from None
     with open_tree(spec) as tree:
-        png, slices = draw(tree, path, size, point, labels)
+        png, slices = draw(tree, path, size, point)
         target = None if output == "-" else output_path(tree, output, [slices.path])
     if not slices.has_data:
         logging.getLogger("chunkfs").warning("found no data to show%s", "" if at else "; --at chooses the place")
@@ -140,7 +139,7 @@ def preview(spec: TreeSpec, path: str, output: str, size: int, at: str | None, l
         return
     with open(target, "wb") as file:
         file.write(png)
-    names = slices.folder.calibration.axes
+    names = slices.level.calibration.axes
     planes = ", ".join("".join(names[axis] for axis in axes) for axes in slices.planes)
     box = ",".join(f"{start}:{stop}" for start, stop in zip(*slices.window, strict=True))
     say(f"{output}: {planes} of {slices.path or 'the array'} at {','.join(map(str, slices.point))}, showing {box}")

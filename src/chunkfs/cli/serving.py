@@ -34,7 +34,7 @@ def serve(spec: TreeSpec, host: str, port: int, origins: tuple[str, ...], hosts:
 
     from chunkfs.tools.serve.link import neuroglancer_link
     from chunkfs.tools.serve.server import Server
-    from chunkfs.view.tree import Tree
+    from chunkfs.tree import Tree
 
     spec = replace(spec, access=replace(spec.access, shared=True))
     with Server(host, port, origins, hosts) as server, closing(Tree(spec)) as tree:

@@ -1,4 +1,4 @@
-"""Compression for N5 blocks that we write, and the attributes that declare it. Light to import: `--help` needs it."""
+"""Compression for the chunks that an export writes. Light to import: `--help` needs it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from chunkfs.codecs import Bytes
 from chunkfs.errors import OptionError
 
-_LZ4_BLOCK_SIZE = 65536
+LZ4_BLOCK_SIZE = 65536
 
 
 def _gzip(data: Bytes, level: int, item_size: int) -> Any:
@@ -37,7 +37,7 @@ def _xz(data: Bytes, level: int, item_size: int) -> Any:
 def _lz4(data: Bytes, level: int, item_size: int) -> Any:
     from chunkfs.codecs import lz4_stream
 
-    return lz4_stream.encode(data, _LZ4_BLOCK_SIZE)
+    return lz4_stream.encode(data, LZ4_BLOCK_SIZE)
 
 
 def _blosc(data: Bytes, level: int, item_size: int) -> Any:
@@ -58,22 +58,19 @@ def _zstd(data: Bytes, level: int, item_size: int) -> Any:
 
 class _Method(NamedTuple):
     encode: Callable[[Bytes, int, int], Bytes]
-    attributes: dict[str, Any]
-    level_member: str | None = None
     levels: range = range(0)
     default_level: int = 0
 
 
-# tensorstore refuses members that it does not know, such as the "nthreads" that Java writes for blosc.
 _METHODS = {
-    "raw": _Method(lambda data, level, item_size: data, {"type": "raw"}),
-    "gzip": _Method(_gzip, {"type": "gzip", "useZlib": False}, "level", range(1, 10), 6),
-    "zlib": _Method(_zlib, {"type": "gzip", "useZlib": True}, "level", range(1, 10), 6),
-    "bzip2": _Method(_bzip2, {"type": "bzip2"}, "blockSize", range(1, 10), 9),
-    "xz": _Method(_xz, {"type": "xz"}, "preset", range(10), 6),
-    "lz4": _Method(_lz4, {"type": "lz4", "blockSize": _LZ4_BLOCK_SIZE}),
-    "blosc": _Method(_blosc, {"type": "blosc", "cname": "lz4", "shuffle": 1, "blocksize": 0}, "clevel", range(10), 5),
-    "zstd": _Method(_zstd, {"type": "zstd"}, "level", range(1, 23), 3),
+    "raw": _Method(lambda data, level, item_size: data),
+    "gzip": _Method(_gzip, range(1, 10), 6),
+    "zlib": _Method(_zlib, range(1, 10), 6),
+    "bzip2": _Method(_bzip2, range(1, 10), 9),
+    "xz": _Method(_xz, range(10), 6),
+    "lz4": _Method(_lz4),
+    "blosc": _Method(_blosc, range(10), 5),
+    "zstd": _Method(_zstd, range(1, 23), 3),
 }
 NAMES = tuple(_METHODS)
 
@@ -91,12 +88,6 @@ class Compression:
             allowed = f"a --level from {method.levels[0]} to {method.levels[-1]}" if method.levels else "no --level"
             raise OptionError(f"{name} takes {allowed}")
         return cls(name, method.default_level if level is None else level)
-
-    @property
-    def attributes(self) -> dict[str, Any]:
-        """The value of a dataset's "compression"."""
-        method = _METHODS[self.name]
-        return method.attributes | ({method.level_member: self.level} if method.level_member else {})
 
     def compress(self, data: Bytes, item_size: int) -> Bytes:
         return _METHODS[self.name].encode(data, self.level, item_size)

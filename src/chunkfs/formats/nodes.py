@@ -55,7 +55,7 @@ class Pyramid:
     """Levels of one image, finest first. They appear as s0, s1, ..."""
 
     levels: tuple[Level, ...]
-    is_labels: bool = False
+    is_labels: bool | None = None  # None if the source does not say
     max_id: int | None = None
     warnings: tuple[str, ...] = ()
     channels: tuple[Channel, ...] = ()  # along the axis "c", or the one channel of an image that has no such axis
@@ -69,7 +69,8 @@ class Array:
 
     level: Level
     attributes: Mapping[str, Any] = field(default_factory=dict)
-    is_labels: bool = False
+    is_labels: bool | None = None
+    max_id: int | None = None
     warnings: tuple[str, ...] = ()
 
 
@@ -138,7 +139,7 @@ class FixedGroup(Group):
 
     def __init__(
         self,
-        format: str,
+        format: str | None,
         children: Mapping[str, "Node"],
         mtime: float,
         attributes: Mapping[str, Any] | None = None,

@@ -15,14 +15,14 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from chunkfs.engine.request_threads import MOST_THREADS, RequestThreads
 from chunkfs.errors import AccessDeniedError, ChunkfsError, SourceChangedError, printable
-from chunkfs.mount.crew import MOST_THREADS, Crew
+from chunkfs.layouts.entries import FileEntry
 from chunkfs.mount.files import LookAgainError, OpenFiles, Pages
 from chunkfs.mount.pruning import Pruner
 from chunkfs.mount.session import Session
 from chunkfs.mount.status import STATUS_FILE
-from chunkfs.view.entries import FileEntry
-from chunkfs.view.tree import Tree
+from chunkfs.tree import Tree
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +37,7 @@ class Filesystem:
     """The callbacks. Each returns 0, a byte count or a negated errno, and never raises."""
 
     def __init__(self, tree: Tree, pruner: Pruner, status: Callable[[], bytes], on_ready: Callable[[], None]) -> None:
+        self.engine = tree.engine
         self._tree = tree
         self._files = OpenFiles(tree)
         self._pruner = pruner
@@ -46,7 +47,7 @@ class Filesystem:
 
     def getattr(self, path: bytes, result: Any, info: Any = None) -> int:
         try:
-            entry = self._files.stat(os.fsdecode(path)[1:])
+            entry = None if path == _STATUS_PATH else self._files.stat(os.fsdecode(path)[1:])
         except Exception as error:
             return self._fail(error)
         if isinstance(entry, FileEntry):
@@ -118,9 +119,6 @@ class Filesystem:
     def init(self) -> None:
         self._on_ready()
 
-    def decoding_threads(self) -> int:
-        return self._tree.decoder.useful_threads
-
     def _fail(self, error: Exception) -> int:
         """Never ENOENT: readers take that for an empty chunk."""
         if not isinstance(error, ChunkfsError):
@@ -174,7 +172,7 @@ def serve(filesystem: Filesystem, session: Session, mountpoint: str, name: str, 
 
     def main(count: int, words: object, operations: object, size: int, data: None) -> int:
         if session.mount(mountpoint, options, operations, size):
-            Crew(session, filesystem.decoding_threads).run()
+            RequestThreads(session, filesystem.engine).run()
         return 0
 
     # The binding builds the table of callbacks and hands it to libfuse's main loop, whose place we take.

@@ -27,7 +27,7 @@ from chunkfs.options import TreeSpec
 from chunkfs.tuning import tune_process
 
 if TYPE_CHECKING:
-    from chunkfs.view.tree import Tree
+    from chunkfs.tree import Tree
 
 log = logging.getLogger("chunkfs")
 
@@ -54,9 +54,9 @@ class Daemon:
 
         from chunkfs.mount import adapter
         from chunkfs.storage.urls import redact
-        from chunkfs.view.tree import Tree
+        from chunkfs.tree import Tree
 
-        tree, source = Tree(self._spec), redact(self._spec.source)
+        tree, source = Tree(self._spec), " and ".join(map(redact, self._spec.sources.values()))
         os.chdir("/")  # do not keep the caller's folder busy
         gc.freeze()
         self._settled.acquire()
@@ -101,9 +101,9 @@ class Daemon:
             "pid": os.getpid(),
             "log_file": self._settings.log_file,
             "libfuse": libfuse_version,
-            "cache_used": tree.cache.used,
-            "cache_size": tree.cache.capacity,
-            "chunks_decoded": tree.decoder.decoded,
+            "cache_used": tree.engine.cache.used,
+            "cache_size": tree.engine.cache.capacity,
+            "chunks_decoded": tree.engine.decoded,
             "errors": tree.errors,
         }
         return json.dumps(report).encode()

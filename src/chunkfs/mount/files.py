@@ -7,21 +7,16 @@ they are of the version being opened.
 
 import itertools
 import threading
-import time
 from collections.abc import Hashable
 from enum import Enum, auto
 
 from chunkfs.codecs import Bytes
 from chunkfs.errors import SourceChangedError
-from chunkfs.view.entries import Content, Entry, FailingFile, FileEntry
-from chunkfs.view.tree import Tree
+from chunkfs.layouts.entries import Content, Entry, FailingFile, FileEntry
+from chunkfs.tree import Tree
 
 # Two generations of this many files are remembered, at under 1 KiB each. Forgetting one costs a second decode.
 _GENERATION = 24_000
-# A file that is being read holds its chunk, even outside the cache. A reader may leave thousands open and half read,
-# so beyond this many bytes, those that have been idle let go.
-_HELD_BYTES = 32 << 20
-_IDLE_SECONDS = 0.25
 
 
 class Pages(Enum):
@@ -72,8 +67,6 @@ class OpenFiles:
         self._weight = 0
         self._handles: dict[int, _Record] = {}
         self._numbers = itertools.count(1)
-        self._held: dict[_Record, float] = {}  # when each was last read, oldest first
-        self._held_bytes = 0
 
     def stat(self, path: str) -> Entry | None:
         entry = self._tree.lookup(path)
@@ -130,7 +123,6 @@ class OpenFiles:
                     continue
                 record.has_pages = True
                 record.delivered += stop - start
-                self._hold(record)
                 return pieces
         if start < stop:
             raise SourceChangedError("keeps changing", record.path)
@@ -141,9 +133,7 @@ class OpenFiles:
             record = self._handles.pop(handle)
             record.handles -= 1
             if not record.handles and record.content is not None:
-                self._let_go(record)
-                if record.delivered >= record.size and record.is_cached:
-                    record.content.forget()  # the kernel has it all, and the next chunk can reuse the warm memory
+                record.content.close(is_copied=record.delivered >= record.size and record.is_cached)
                 record.content = None
 
     def _renew(self, record: _Record, outdated: Content) -> bool:
@@ -152,25 +142,13 @@ class OpenFiles:
         content = entry.open() if entry else None
         with self._lock:
             if record.content is outdated and content is not None and not record.has_pages:
+                outdated.close()
                 record.entry, record.content, record.stamp = entry, content, content.stamp
             return record.content is not outdated
 
     def _same_size(self, path: str, size: int) -> FileEntry | None:
         entry = self._tree.lookup(path)
         return entry if isinstance(entry, FileEntry) and entry.size == size else None
-
-    def _hold(self, record: _Record) -> None:
-        if self._held.pop(record, None) is None:
-            self._held_bytes += record.size
-        now = self._held[record] = time.monotonic()
-        while self._held_bytes > _HELD_BYTES and self._held[oldest := next(iter(self._held))] < now - _IDLE_SECONDS:
-            self._let_go(oldest)
-
-    def _let_go(self, record: _Record) -> None:
-        if self._held.pop(record, None) is not None:
-            self._held_bytes -= record.size
-        if record.content is not None:
-            record.content.rest()
 
     def _record(self, path: str, nbytes: int) -> _Record:
         record = self._young.get(path)

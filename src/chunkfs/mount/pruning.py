@@ -7,9 +7,10 @@ runs short of memory. So after many look-ups we ask it to drop all that is not i
 import contextlib
 import os
 import subprocess
-import threading
+from functools import partial
 
 from chunkfs.mount.session import Session
+from chunkfs.scheduler import start_thread
 
 LOOKUPS_BETWEEN_PRUNES = 200_000  # some 40 MB of nodes
 
@@ -29,8 +30,9 @@ class Pruner:
         if self._lookups >= LOOKUPS_BETWEEN_PRUNES:
             paths, self._top_level, self._lookups = self._top_level, {}, 0
             # Not in this thread: the kernel would wait for the very request that we are answering.
-            with contextlib.suppress(RuntimeError):  # at the job's limit of threads; the next prune makes up for it
-                threading.Thread(target=self._prune, args=(paths.copy(),), daemon=True).start()
+            start_thread(
+                partial(self._prune, paths.copy()), "prune"
+            )  # if there is none, the next prune makes up for it
 
     def _prune(self, paths: dict[bytes, bool]) -> None:
         for path in paths:

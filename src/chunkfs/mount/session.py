@@ -1,10 +1,12 @@
-"""libfuse one request at a time, so that `Crew` can decide how many threads answer."""
+"""libfuse one request at a time, so that `RequestThreads` can decide how many threads answer."""
 
 import ctypes
 import errno
 import os
-from collections.abc import Sequence
+import select
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from functools import partial
 
 _ROOT_NODE = 1
 _RETURN_POINTERS = ("fuse_setup", "fuse_new", "fuse_new_31", "fuse_get_session", "fuse_session_next_chan")
@@ -50,22 +52,34 @@ class Session:
         self.descriptor = library.fuse_session_fd(self._channel)
         return True
 
-    def new_buffer(self) -> object:
-        """What each thread needs for `answer`: room for a `fuse_buf` of any release, which libfuse fills in."""
-        return (c_void_p * 16)()
+    def receiver(self) -> Callable[[], Callable[[], object] | None]:
+        """See `Requests`. They end when the filesystem is unmounted."""
+        library, channel = self._library, self._channel
+        buffer = (c_void_p * 16)()  # room for a `fuse_buf` of any release, which libfuse fills in
 
-    def answer(self, buffer: object) -> bool:
-        """Wait for one request and answer it. False once unmounted."""
-        library = self._library
+        def receive_2() -> Callable[[], object] | None:
+            while not (request := library.fuse_read_cmd(self._fuse)):
+                if library.fuse_exited(self._fuse):
+                    return None
+            return partial(library.fuse_process_cmd, self._fuse, c_void_p(request))
+
         if self.version == 2:
-            if request := library.fuse_read_cmd(self._fuse):
-                library.fuse_process_cmd(self._fuse, c_void_p(request))
-                return True
-            return not library.fuse_exited(self._fuse)
-        received: int = library.fuse_session_receive_buf(self._channel, buffer)
-        if received > 0:
-            library.fuse_session_process_buf(self._channel, buffer)
-        return received > 0 or received == -errno.EINTR
+            return receive_2
+        wait, answer = library.fuse_session_receive_buf, partial(library.fuse_session_process_buf, channel, buffer)
+
+        def receive_3() -> Callable[[], object] | None:
+            while (received := wait(channel, buffer)) == -errno.EINTR:
+                pass
+            return answer if received > 0 else None
+
+        return receive_3
+
+    def are_queued(self, wait: bool) -> bool | None:
+        """Whether a request is waiting for a thread. None once unmounted."""
+        device = select.poll()
+        device.register(self.descriptor, select.POLLIN)
+        events = sum(event for _, event in device.poll(None if wait else 0))
+        return None if events & ~select.POLLIN else bool(events)
 
     def invalidate(self, name: bytes) -> None:
         """Have the kernel forget a top-level name, and all below it that is not in use."""

@@ -12,7 +12,7 @@ from chunkfs.errors import MountError
 from chunkfs.mount.control import start_daemon, unmount
 from chunkfs.mount.settings import MountSettings
 from chunkfs.mount.table import real_mountpoint
-from chunkfs.options import TreeSpec
+from chunkfs.options import LAYOUTS, TreeSpec
 
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -27,8 +27,8 @@ def temporary_mount(
     spec: TreeSpec, mountpoint: str | os.PathLike[str] | None = None, **settings: Any
 ) -> Iterator[TemporaryMount]:
     is_ours = mountpoint is None or not os.path.lexists(os.path.expanduser(mountpoint))
-    # zarr recognises N5 by the ending.
-    path = real_mountpoint(tempfile.mkdtemp(prefix="chunkfs-", suffix=".n5") if mountpoint is None else mountpoint)
+    ending = LAYOUTS[spec.view.layout].endings[0]  # by which zarr recognises N5, and napari OME-Zarr
+    path = real_mountpoint(tempfile.mkdtemp(prefix="chunkfs-", suffix=ending) if mountpoint is None else mountpoint)
     try:
         chosen = MountSettings(mountpoint=path, is_temporary=True, removes_mountpoint=is_ours, **settings)
         daemon, _ = start_daemon(spec, chosen)

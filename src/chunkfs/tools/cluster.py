@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from chunkfs.errors import ChunkfsError, OptionError
 from chunkfs.options import AccessOptions, TreeSpec
 from chunkfs.storage.urls import redact
-from chunkfs.view.tree import Tree, shared_tree
+from chunkfs.tree import Tree, shared_tree
 
 log = logging.getLogger(__name__)
 
@@ -84,12 +84,5 @@ def connect(spec: TreeSpec, address: str) -> Iterator[Cluster]:
 
 
 def _on_worker(spec: TreeSpec, run: str, function: Callable[[Tree, T], R], task: T) -> R:
-    tree = shared_tree(spec)
-    _refresh(spec, run)
-    return function(tree, task)
-
-
-@functools.lru_cache(maxsize=16)
-def _refresh(spec: TreeSpec, run: str) -> None:
     """A worker outlives a run, and must not answer the next from what it remembers of the source."""
-    shared_tree(spec).cache.expire()
+    return function(shared_tree(spec, run), task)

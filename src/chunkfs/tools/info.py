@@ -4,12 +4,11 @@ import math
 from typing import Any
 
 from chunkfs.errors import OptionError, SourceError
-from chunkfs.grid import parse_index
+from chunkfs.images.image import ImageLevel
+from chunkfs.layouts.chunks import ChunkFiles
+from chunkfs.layouts.entries import FolderEntry
 from chunkfs.storage.urls import redact
-from chunkfs.view.broken import BrokenFolder
-from chunkfs.view.chunks import DatasetFolder
-from chunkfs.view.entries import FolderEntry
-from chunkfs.view.tree import Tree, tidy
+from chunkfs.tree import Tree, join, tidy
 
 Facts = dict[str, Any]
 
@@ -17,87 +16,80 @@ Facts = dict[str, Any]
 def describe(tree: Tree) -> Facts:
     """Reads metadata only. A container is the outermost folder that has a format, or that cannot be opened."""
     containers: list[Facts] = []
+    labels: dict[str, bool] = {}
     for path, folder in tree.walk():
-        is_broken = isinstance(folder, BrokenFolder)
         if not (containers and _is_within(path, containers[-1]["path"])):
-            if folder.format is None and not is_broken:
+            if not (folder.format or folder.error or folder.damage):
                 continue
             lists: Facts = {name: [] for name in ("datasets", "fileStores", "related", "warnings", "errors")}
             containers.append({"path": path, "format": folder.format, **lists})
-        _add(containers[-1], path, folder)
-    return {"source": redact(tree.spec.source), "containers": containers}
+        if path not in labels and (image := folder.image):
+            labels |= dict.fromkeys([path, *(join(path, f"s{at}") for at in range(len(image.levels)))], image.is_labels)
+            containers[-1]["related"] += [{"path": path, "name": redact(store.name)} for store in image.related]
+        _add(containers[-1], path, folder, labels.get(path, False))
+    return {"source": redact(tree.spec.source) or tree.name, "containers": containers, "notes": tree.notes}
 
 
 def _is_within(path: str, folder: str) -> bool:
     return not folder or path == folder or path.startswith(f"{folder}/")
 
 
-def _add(container: Facts, path: str, folder: FolderEntry) -> None:
+def _add(container: Facts, path: str, folder: FolderEntry, is_labels: bool) -> None:
     container["warnings"] += [{"path": path, "message": text} for text in folder.warnings]
-    container["related"] += [{"path": path, "name": redact(name)} for name in folder.related]
-    if isinstance(folder, BrokenFolder):
-        container["errors"].append({"path": path, "message": str(folder.error)})
-    elif isinstance(folder, DatasetFolder):
+    if fault := folder.error or folder.damage:
+        container["errors"].append({"path": path, "message": str(fault)})
+    elif folder.files:
         try:
-            container["datasets"].append(_dataset(path, folder))
+            container["datasets"].append(_dataset(path, folder.files.level, is_labels))
         except SourceError as error:
             container["errors"].append({"path": path, "message": str(error)})
     elif not folder.may_hold_datasets:
-        attributes = folder.attributes or {}
+        attributes = folder.opaque_array or {}
         declared = {name: attributes[name] for name in ("dataType", "dimensions", "blockSize") if name in attributes}
         container["fileStores"].append({"path": path, **declared})
 
 
-def _dataset(path: str, folder: DatasetFolder) -> Facts:
-    dataset, calibration = folder.dataset, folder.calibration
-    layout, storage = dataset.layout, dataset.volume.describe()
+def _dataset(path: str, level: ImageLevel, is_labels: bool) -> Facts:
+    dataset, calibration, storage = level.dataset, level.calibration, level.dataset.source.describe()
     return {
         "path": path,
-        "format": folder.level.format,
-        "level": folder.level.name,
+        "format": level.stored.format,
+        "level": level.stored.name,
         "axes": calibration.axes,
-        "dimensions": layout.dimensions,
+        "dimensions": dataset.shape,
         "dataType": dataset.dtype.name,
-        "blockSize": layout.block_size,
-        "sourceBlockSize": layout.component.item_shape + layout.pick(dataset.volume.chunk_shape),
+        "blockSize": dataset.chunk_shape,
+        "sourceBlockSize": dataset.window.source_chunk_shape,
         "encoding": storage.get("encoding"),
         "sharding": storage.get("sharding"),
         "voxelSize": None if calibration.units is None else [float(f"{size:.15g}") for size in calibration.scale],
         "units": calibration.units,
         "voxelOffset": calibration.voxel_offset,
-        "isLabels": folder.is_labels,
-        "decodedBytes": math.prod(layout.dimensions) * dataset.dtype.itemsize,
+        "cropStart": calibration.crop_start,
+        "isLabels": is_labels,
+        "decodedBytes": math.prod(dataset.shape) * dataset.dtype.itemsize,
     }
 
 
 def locate(tree: Tree, path: str) -> Facts:
     """The source chunks under the chunk at `path`: none if it is absent, several if regrouped. Decodes nothing."""
-    steps = tidy(path).split("/")
-    folder, depth = _dataset_above(tree, steps)
-    dataset, grid = folder.dataset, folder.dataset.grid
-    cell = tuple(index for index in map(parse_index, steps[depth:]) if index is not None)
-    if len(cell) != len(steps) - depth or len(cell) != len(grid.stop) or not grid.holds(cell):
-        last = "/".join([*steps[:depth], *(str(count - 1) for count in grid.stop)])
+    steps = tuple(tidy(path).split("/"))
+    files, depth = _dataset_above(tree, steps)
+    if (cell := files.names.cell(steps[depth:])) is None:
+        grid = files.dataset.grid
+        last = join(*steps[:depth], files.names.path(tuple(count - 1 for count in grid.stop)))
         raise OptionError(f"{path} is not a chunk: " + (f"the last one is {last}" if grid.size else "there are none"))
-    sources = [
-        {
-            "file": str(file),
-            "start": start,
-            "stop": file.size if stop is None else stop,
-            "cell": source,
-            **dataset.volume.describe(source),
-        }
-        for source, (file, start, stop, _) in dataset.sources(cell)
-    ]
-    return {"path": "/".join(steps), "exists": bool(sources) or dataset.is_filled(cell), "sources": sources}
+    sources = files.find(cell)
+    places = list(map(files.dataset.source.describe, sources or ()))
+    return {"path": "/".join(steps), "exists": sources is not None, "sources": places}
 
 
-def _dataset_above(tree: Tree, steps: list[str]) -> tuple[DatasetFolder, int]:
+def _dataset_above(tree: Tree, steps: tuple[str, ...]) -> tuple[ChunkFiles, int]:
     for depth in range(len(steps)):
         folder = tree.folder("/".join(steps[:depth]))
-        if isinstance(folder, DatasetFolder):
-            return folder, depth
-        if isinstance(folder, BrokenFolder):
+        if folder.files:
+            return folder.files, depth
+        if folder.error:
             raise folder.error
         if not folder.may_hold_datasets:
             break

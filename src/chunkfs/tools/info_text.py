@@ -35,6 +35,8 @@ def containers_text(facts: Facts) -> str:
                 _print_datasets(console, container)
             for note in _notes(container):
                 console.print(Text("  ") + note, soft_wrap=True)
+        for text in facts["notes"]:
+            console.print(_line("note", text, "yellow"), soft_wrap=True)
     return "".join(f"{line.rstrip()}\n" for line in capture.get().splitlines())
 
 
@@ -102,7 +104,7 @@ def _print_datasets(console: Console, container: Facts) -> None:
 
 
 def _row(dataset: Facts, container: Facts) -> dict[str, str]:
-    block, own_block = dataset["blockSize"], dataset["sourceBlockSize"]
+    block, own_block, start = dataset["blockSize"], dataset["sourceBlockSize"], dataset["cropStart"]
     return {
         "path": _inside(container, dataset) or ".",
         "shape": _by(dataset["dimensions"]),
@@ -114,6 +116,7 @@ def _row(dataset: Facts, container: Facts) -> dict[str, str]:
         "sharding": str(dataset["sharding"] or ""),
         "voxel size": _voxel_size(dataset["voxelSize"], dataset["units"]) if dataset["units"] else "",
         "offset": ",".join(map(str, dataset["voxelOffset"])) if any(dataset["voxelOffset"]) else "",
+        "--crop from": ",".join(map(str, start)) if any(start) and not any(dataset["voxelOffset"]) else "",
         "decoded": decimal(dataset["decodedBytes"]),
     }
 

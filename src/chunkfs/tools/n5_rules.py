@@ -12,10 +12,10 @@ from typing import Any
 from chunkfs.errors import SourceError
 from chunkfs.formats.metadata import read_json
 from chunkfs.formats.n5.calibration import level_number
+from chunkfs.formats.n5.dataset import ATTRIBUTES as ATTRIBUTES
 from chunkfs.formats.n5.volume import N5Volume
 from chunkfs.formats.volume import Volume
 from chunkfs.storage import Place
-from chunkfs.view.entries import ATTRIBUTES
 
 Attributes = Mapping[str, Any]
 

@@ -10,14 +10,11 @@ from numpy.typing import NDArray
 
 from chunkfs.errors import OptionError, SourceError
 from chunkfs.grid import Box, Vector
-from chunkfs.storage.urls import redact
+from chunkfs.images.image import Image, ImageLevel
+from chunkfs.images.region import read_region
 from chunkfs.tools import picture
-from chunkfs.tools.contents import join
-from chunkfs.tools.search import blank_value, find_data
-from chunkfs.view.broken import BrokenFolder
-from chunkfs.view.chunks import DatasetFolder
-from chunkfs.view.region import read_region
-from chunkfs.view.tree import Tree, tidy
+from chunkfs.tools.search import find_data
+from chunkfs.tree import Tree, join, tidy
 
 _MOST_BYTES = 512 << 20  # to decode for one picture
 _NOT_SPACE = ("c", "t", "byte", "item")
@@ -25,92 +22,84 @@ _NOT_SPACE = ("c", "t", "byte", "item")
 
 class Slices(NamedTuple):
     path: str
-    folder: DatasetFolder
+    level: ImageLevel
     point: Vector  # where they cross
     window: Box
     planes: dict[tuple[int, ...], NDArray[Any]]  # by their axes
     has_data: bool
 
 
-def preview(tree: Tree, path: str, size: int, at: Vector | None, labels: bool | None) -> tuple[bytes, Slices]:
+def preview(tree: Tree, path: str, size: int, at: Vector | None) -> tuple[bytes, Slices]:
     """A PNG in which the longest side of a slice has `size` pixels. `at` is in the finest level's indices."""
-    levels = _levels(tree, tidy(path))
+    image, levels = _levels(tree, tidy(path))
     slices = _choose(levels, size) if at is None else _cut(*levels[0], _check_point(levels[0][1], at), size)
-    folder, lengths = slices.folder, _voxel_lengths(slices.folder)
-    if labels is None:  # no camera gives 64 bits
-        labels = folder.is_labels or folder.dataset.dtype.name == "uint64"
+    lengths = _voxel_lengths(slices.level)
     panels = [
         picture.Panel(plane, *(slices.window.shape[axis] * lengths[axis] for axis in axes))
         for axes, plane in slices.planes.items()
     ]
-    return picture.render(panels, size, labels), slices
+    return picture.render(panels, size, image.may_be_labels or bool(tree.spec.view.labels)), slices
 
 
-def _levels(tree: Tree, top: str) -> list[tuple[str, DatasetFolder]]:
-    """The dataset at `top`, or else the first below it, with the coarser levels beside that."""
-    errors = []
-    for path, folder in tree.walk(top):
-        if isinstance(folder, BrokenFolder):
-            errors.append(folder.error)
-        elif isinstance(folder, DatasetFolder) and folder.dataset.grid.size:
-            levels = [(path, folder)]
-            parent, _, name = path.rpartition("/")
-            for number in itertools.count(1) if path != top and name == "s0" else ():
-                try:
-                    levels.append((join(parent, f"s{number}"), tree.dataset(join(parent, f"s{number}"))))
-                except (OSError, OptionError, SourceError):
-                    break
-            return [level for level in levels if level[1].dataset.grid.size]
-    raise errors[0] if errors else SourceError("holds no array with voxels to show", top or redact(tree.spec.source))
+def _levels(tree: Tree, top: str) -> tuple[Image, list[tuple[str, ImageLevel]]]:
+    """The image at `top`, or else the first below it, with the paths of its levels. Of a level, only that one."""
+    folder = tree.folder(top)
+    if folder.files and folder.image is None and (image := tree.folder(top.rpartition("/")[0]).image):
+        return image, [(top, folder.files.level)]
+    for path, image in tree.images(top):
+        named = [(join(path, f"s{at}" * image.is_pyramid), level) for at, level in enumerate(image.levels)]
+        if levels := [level for level in named if level[1].dataset.grid.size]:
+            return image, levels
+    errors = (folder.error for _, folder in tree.walk(top) if folder.error)
+    raise next(errors, SourceError("holds no array with voxels to show", top or tree.name))
 
 
-def _choose(levels: list[tuple[str, DatasetFolder]], size: int) -> Slices:
+def _choose(levels: list[tuple[str, ImageLevel]], size: int) -> Slices:
     """The coarsest level that about fills the picture. Finer ones are tried if it holds nothing, or only a speck."""
-    large = [at for at, (_, folder) in enumerate(levels) if max(_spatial(folder, _shape(folder))) >= size * 3 // 4]
+    large = [at for at, (_, level) in enumerate(levels) if max(_spatial(level, _shape(level))) >= size * 3 // 4]
     first = max(large, default=0)
     best = None
-    for path, folder in levels[first::-1]:
-        if (point := find_data(folder.dataset)) is not None:
-            best = _cut(path, folder, point, size)
+    for path, level in levels[first::-1]:
+        if (point := find_data(level.dataset)) is not None:
+            best = _cut(path, level, point, size)
             if max(_content(best).shape) >= size // 8:
                 break
-    for path, folder in levels[first + 1 :]:  # only the coarse levels may have been written, or copied
-        if best is None and (point := find_data(folder.dataset)) is not None:
-            best = _cut(path, folder, point, size)
+    for path, level in levels[first + 1 :]:  # only the coarse levels may have been written, or copied
+        if best is None and (point := find_data(level.dataset)) is not None:
+            best = _cut(path, level, point, size)
     if best is None:
-        path, folder = levels[first]
-        return _cut(path, folder, tuple(side // 2 for side in _shape(folder)), size)
-    is_whole = _spatial(best.folder, best.window.shape) == _spatial(best.folder, _shape(best.folder))
+        path, level = levels[first]
+        return _cut(path, level, tuple(side // 2 for side in _shape(level)), size)
+    is_whole = _spatial(best.level, best.window.shape) == _spatial(best.level, _shape(best.level))
     return best if is_whole else _trim(best)
 
 
-def _cut(path: str, folder: DatasetFolder, point: Vector, size: int) -> Slices:
-    window = _window(folder, point, size)
+def _cut(path: str, level: ImageLevel, point: Vector, size: int) -> Slices:
+    window = _window(level, point, size)
     planes = {}
-    for axes in _planes(folder):
+    for axes in _planes(level):
         ranges = [range(*_side(window, axis)) if axis in axes else range(at, at + 1) for axis, at in enumerate(point)]
-        voxels = read_region(folder.dataset, ranges)
+        voxels = read_region(level.dataset, ranges)
         planes[axes] = np.moveaxis(voxels, axes, range(len(axes))).reshape([len(ranges[axis]) for axis in axes])
-    has_data = any((plane != blank_value(folder.dataset)).any() for plane in planes.values())
-    return Slices(path, folder, point, window, planes, has_data)
+    has_data = any((plane != level.dataset.blank).any() for plane in planes.values())
+    return Slices(path, level, point, window, planes, has_data)
 
 
-def _window(folder: DatasetFolder, point: Vector, size: int) -> Box:
+def _window(level: ImageLevel, point: Vector, size: int) -> Box:
     """A cube in space about `point`, of up to two voxels to a pixel, and less if that would take too much decoding."""
-    shape, lengths, layout = _shape(folder), _voxel_lengths(folder), folder.dataset.layout
-    stored = layout.component.item_shape + layout.pick(layout.volume.chunk_shape)
-    steps = tuple(map(max, stored, layout.block_size))
-    chunk_bytes = max(layout.volume.chunk_bytes, math.prod(steps) * folder.dataset.dtype.itemsize)
+    shape, lengths, dataset = _shape(level), _voxel_lengths(level), level.dataset
+    steps = tuple(map(max, dataset.window.source_chunk_shape, dataset.chunk_shape))
+    chunk_bytes = max(dataset.source.chunk_bytes, math.prod(steps) * level.dataset.dtype.itemsize)
     sides = [1] * len(shape)
     for axis in lengths:
         sides[axis] = min(shape[axis], max(1, round(2 * size * min(lengths.values()) / lengths[axis])))
-        if shape[axis] <= 2 * size and max(_spatial(folder, shape)) <= 2 * size:
+        if shape[axis] <= 2 * size and max(_spatial(level, shape)) <= 2 * size:
             sides[axis] = shape[axis]
 
     def count(axis: int) -> int:
         return -(-sides[axis] // steps[axis])
 
-    while sum(math.prod(map(count, axes)) for axes in _planes(folder)) * chunk_bytes > _MOST_BYTES:
+    while sum(math.prod(map(count, axes)) for axes in _planes(level)) * chunk_bytes > _MOST_BYTES:
         widest = max(lengths, key=count)
         if count(widest) == 1:
             break
@@ -123,7 +112,7 @@ def _content(slices: Slices) -> Box:
     """The part of the window in which the slices show anything."""
     start, stop = list(slices.point), [at + 1 for at in slices.point]
     for axes, plane in slices.planes.items():
-        filled = np.nonzero((plane != blank_value(slices.folder.dataset)) & (plane == plane))
+        filled = np.nonzero((plane != slices.level.dataset.blank) & (plane == plane))
         for axis, indices in zip(axes, filled, strict=True):
             if len(indices):
                 start[axis] = min(start[axis], slices.window.start[axis] + int(indices.min()))
@@ -142,9 +131,9 @@ def _trim(slices: Slices) -> Slices:
     return slices._replace(window=window, planes=planes)
 
 
-def _space(folder: DatasetFolder) -> list[int]:
+def _space(level: ImageLevel) -> list[int]:
     """Up to three axes to slice along. The others stay at one index."""
-    names, shape = folder.calibration.axes, _shape(folder)
+    names, shape = level.calibration.axes, _shape(level)
     named = [names.index(name) for name in "xyz" if name in names]
     others = [
         axis for axis, name in enumerate(names) if axis not in named and name.rstrip("0123456789") not in _NOT_SPACE
@@ -152,30 +141,30 @@ def _space(folder: DatasetFolder) -> list[int]:
     return [axis for axis in named + others if shape[axis] > 1][:3] or [int(np.argmax(shape))]
 
 
-def _planes(folder: DatasetFolder) -> list[tuple[int, ...]]:
-    space = _space(folder)
+def _planes(level: ImageLevel) -> list[tuple[int, ...]]:
+    space = _space(level)
     return list(itertools.combinations(space, min(2, len(space))))
 
 
-def _voxel_lengths(folder: DatasetFolder) -> dict[int, float]:
-    scale = folder.calibration.scale
-    is_sound = all(0 < scale[axis] < math.inf for axis in _space(folder))
-    return {axis: scale[axis] if is_sound else 1.0 for axis in _space(folder)}
+def _voxel_lengths(level: ImageLevel) -> dict[int, float]:
+    scale = level.calibration.scale
+    is_sound = all(0 < scale[axis] < math.inf for axis in _space(level))
+    return {axis: scale[axis] if is_sound else 1.0 for axis in _space(level)}
 
 
-def _check_point(folder: DatasetFolder, at: Vector) -> Vector:
-    shape = _shape(folder)
+def _check_point(level: ImageLevel, at: Vector) -> Vector:
+    shape = _shape(level)
     if len(at) != len(shape) or not Box.of(shape).holds(at):
         raise OptionError(f"--at must be {len(shape)} indices within the shape {','.join(map(str, shape))}")
     return at
 
 
-def _shape(folder: DatasetFolder) -> Vector:
-    return folder.dataset.layout.dimensions
+def _shape(level: ImageLevel) -> Vector:
+    return level.dataset.shape
 
 
-def _spatial(folder: DatasetFolder, values: Sequence[int]) -> list[int]:
-    return [values[axis] for axis in _space(folder)]
+def _spatial(level: ImageLevel, values: Sequence[int]) -> list[int]:
+    return [values[axis] for axis in _space(level)]
 
 
 def _side(box: Box, axis: int) -> tuple[int, int]:

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from chunkfs.errors import SourceError, UnlistableError
-from chunkfs.grid import Box, Cell, Vector, add
-from chunkfs.tools.contents import source_cells, voxels_over
-from chunkfs.view.dataset import Dataset
-from chunkfs.view.region import read_region
+from chunkfs.grid import Cell, Vector, add, cell_box
+from chunkfs.images.dataset import Dataset
+from chunkfs.images.region import read_region
 
 _MOST_LOCAL_CELLS, _MOST_REMOTE_CELLS = 1 << 15, 512  # to look up in the indexes
 _MOST_CHUNKS, _MOST_BYTES = 512, 256 << 20  # to decode
@@ -17,30 +16,23 @@ _MOST_CHUNKS, _MOST_BYTES = 512, 256 << 20  # to decode
 
 def find_data(dataset: Dataset) -> Vector | None:
     """The middle of the dataset if there is data about it, or else a voxel that holds some. None if none is found."""
-    layout = dataset.layout
-    middle = tuple(size // 2 for size in layout.dimensions)
-    cell = tuple(at // step for at, step in zip(middle, layout.block_size, strict=True))
-    voxels = dataset.read(cell)
-    if voxels is not None and _is_data(dataset, voxels).mean() > 0.5:
-        return middle
-    count = max(2, min(_MOST_CHUNKS, _MOST_BYTES // dataset.volume.chunk_bytes))
+    middle = tuple(size // 2 for size in dataset.shape)
+    cell = tuple(at // step for at, step in zip(middle, dataset.chunk_shape, strict=True))
+    if dataset.find(cell) is not None:
+        box = cell_box(cell, dataset.chunk_shape, dataset.shape)
+        if _is_data(dataset, read_region(dataset, list(map(range, *box)))).mean() > 0.5:
+            return middle
+    count = max(2, min(_MOST_CHUNKS, _MOST_BYTES // dataset.source.chunk_bytes))
     for source in itertools.islice(_promising(dataset), count):
-        box = voxels_over(layout, source)
+        box = dataset.window.over(source)
         is_data = _is_data(dataset, read_region(dataset, list(map(range, box.start, box.stop))))
         if is_data.any():
             return add(box.start, _innermost(is_data))
     return None
 
 
-def blank_value(dataset: Dataset) -> np.generic:
-    """What stands where nothing is stored."""
-    volume = dataset.volume
-    item = np.frombuffer(volume.fill or bytes(volume.dtype.itemsize), volume.dtype)
-    return dataset.layout.component.extract(item, volume.dtype).flat[0]  # type: ignore[no-any-return]
-
-
 def _is_data(dataset: Dataset, voxels: np.ndarray) -> np.ndarray:
-    return (voxels != blank_value(dataset)) & (voxels == voxels)  # type: ignore[no-any-return]  # NaN is no data
+    return (voxels != dataset.blank) & (voxels == voxels)  # type: ignore[no-any-return]  # NaN is no data
 
 
 def _innermost(mask: np.ndarray) -> Vector:
@@ -55,15 +47,15 @@ def _innermost(mask: np.ndarray) -> Vector:
 
 def _promising(dataset: Dataset) -> Iterator[Cell]:
     """Stored source cells, by turns from the middle of those that compress poorly, and from all over."""
-    decoder, volume = dataset.decoder, dataset.volume
+    source = dataset.source
 
     def stored_size(cell: Cell) -> int:
-        location = decoder.locate(volume, cell)
-        return -1 if location is None else (location.stop or location.file.stat.size) - location.start
+        version = source.find(cell)
+        return -1 if version is None else source.stored_bytes(version)
 
-    most = _MOST_REMOTE_CELLS if decoder.store.is_remote else _MOST_LOCAL_CELLS
+    most = _MOST_REMOTE_CELLS if source.is_remote else _MOST_LOCAL_CELLS
     cells = list(itertools.islice(_candidates(dataset, most), most))
-    sizes = np.array(list(decoder.store.map(stored_size, cells)), np.int64)
+    sizes = np.array(list(source.map(stored_size, cells)), np.int64)
     stored = np.flatnonzero(sizes >= 0)
     if not len(stored):
         return
@@ -76,12 +68,12 @@ def _promising(dataset: Dataset) -> Iterator[Cell]:
 
 
 def _candidates(dataset: Dataset, most: int) -> Iterator[Cell]:
-    wanted: Box = source_cells(dataset.layout)
+    wanted = dataset.window.source_cells
     try:
-        for batch in dataset.volume.scan(wanted):
+        for batch in dataset.source.scan(wanted):
             if isinstance(batch, SourceError):
                 raise batch
-            yield from filter(wanted.holds, batch)
+            yield from batch
     except UnlistableError:  # all that is left is to ask for some
         if wanted.size <= most:
             yield from wanted.points()

@@ -1,12 +1,14 @@
 """Cutting work into tasks, and running a bounded number of them at a time."""
 
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
+from functools import partial
 from typing import Protocol, TypeVar
 
 from chunkfs.errors import SourceError
-from chunkfs.view.tree import Tree
+from chunkfs.scheduler import scheduler
+from chunkfs.tree import Tree
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -30,31 +32,27 @@ class Threads:
     task_bytes = 4 << 20
 
     def __init__(self, tree: Tree) -> None:
-        # Some are always waiting for a disk; the decoder has its own limit.
-        self._count = tree.decoder.threads + (_REMOTE_THREADS if tree.decoder.store.is_remote else 1)
+        # Some are always waiting for a disk; decoding has a limit of its own.
+        self._count = tree.engine.threads + (_REMOTE_THREADS if tree.is_remote else 1)
         self._tree = tree
-        self.pool = ThreadPoolExecutor(self._count)
 
     def submit(self, function: Callable[[Tree, T], R], task: T) -> Future[R]:
-        return self.pool.submit(function, self._tree, task)
+        return scheduler.submit(partial(function, self._tree, task))
 
     def capacity(self) -> int:
-        return 2 * self._count
+        return self._count
 
 
 @contextmanager
-def open_workers(tree: Tree, scheduler: str | None) -> Iterator[Workers]:
-    if scheduler is not None:
+def open_workers(tree: Tree, address: str | None) -> Iterator[Workers]:
+    """`address` is that of a Dask scheduler."""
+    if address is not None:
         from chunkfs.tools.cluster import connect
 
-        with connect(tree.spec, scheduler) as cluster:
+        with connect(tree.spec, address) as cluster:
             yield cluster
         return
-    threads = Threads(tree)
-    try:
-        yield threads
-    finally:
-        threads.pool.shutdown(cancel_futures=True)
+    yield Threads(tree)
 
 
 def run(workers: Workers, function: Callable[[Tree, T], R], tasks: Iterable[T]) -> Iterator[tuple[T, R]]:
@@ -67,10 +65,13 @@ def run(workers: Workers, function: Callable[[Tree, T], R], tasks: Iterable[T]) 
             for future in wait(pending, timeout=0.5, return_when=FIRST_COMPLETED).done:
                 yield pending.pop(future), future.result()
 
-    for task in tasks:
-        pending[workers.submit(function, task)] = task
-        yield from drain(workers.capacity() - 1)
-    yield from drain(0)
+    try:
+        for task in tasks:
+            pending[workers.submit(function, task)] = task
+            yield from drain(workers.capacity() - 1)
+        yield from drain(0)
+    finally:  # nothing may write once the caller has cleaned up
+        wait([future for future in pending if not future.cancel()])
 
 
 def pack(batches: Iterable[list[T] | SourceError], item_bytes: int, task_bytes: int) -> Iterator[list[T] | SourceError]:

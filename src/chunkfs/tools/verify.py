@@ -3,25 +3,24 @@
 import operator
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from chunkfs.errors import SourceError
+from chunkfs.engine.chunks import Found
+from chunkfs.errors import SourceError, UnlistableError
 from chunkfs.grid import Cell
-from chunkfs.storage.urls import redact
+from chunkfs.images.dataset import Dataset
+from chunkfs.images.image import Image
+from chunkfs.layouts.chunks import ChunkFiles
+from chunkfs.layouts.entries import FileEntry, FilesFolder, FolderEntry
 from chunkfs.tools import n5_rules
-from chunkfs.tools.contents import join, pieces, plain_files, source_cells, voxels_over
-from chunkfs.tools.destination import WORK_FOLDER
+from chunkfs.tools.contents import listed_file, pieces, plain_files
+from chunkfs.tools.export.destination import WORK_FOLDER
 from chunkfs.tools.progress import Progress
 from chunkfs.tools.tasks import open_workers, pack, run
-from chunkfs.view.broken import BrokenFolder
-from chunkfs.view.chunks import CellFolder, DatasetFolder
-from chunkfs.view.dataset import Dataset
-from chunkfs.view.decoder import Stored
-from chunkfs.view.entries import ATTRIBUTES, FileEntry, FolderEntry
-from chunkfs.view.tree import Tree, tidy
+from chunkfs.tree import Tree, join, tidy
 
 _FILE_BYTES = 64 << 10  # what a plain file counts for, since asking for its size would cost a request
 
@@ -38,25 +37,34 @@ class Tally:
     files: int = 0
     damaged: int = 0
     warnings: int = 0
+    largest_ids: dict[str, int] = field(default_factory=dict)  # by the path of the labels
 
 
 class _Chunks(NamedTuple):
     path: str
     cells: list[Cell]  # of the source
     nbytes: int
+    labels: str | None  # the path of the image, if its largest id is to be found here
 
 
 class _Files(NamedTuple):
-    paths: list[str]
+    folder: str
+    paths: list[str]  # from there
     nbytes: int
+    related: int | None = None  # the files are those of this related store of the image in `folder`
+
+
+class _Outcome(NamedTuple):
+    checked: int
+    findings: list[Finding]
+    largest_id: int | None = None
 
 
 def verify(tree: Tree, path: str, scheduler: str | None, report: Callable[[Finding], None]) -> Tally:
     """Check all at and below `path`. Findings go to `report` as they are made."""
     path, tally = tidy(path), Tally()
     if not isinstance(tree.lookup(path), FileEntry) and not any(map(_is_checked, tree.walk(path))):
-        source = redact(tree.spec.source)
-        raise SourceError("holds nothing in a format that chunkfs reads, so nothing was checked", path or source)
+        raise SourceError("holds nothing in a format that chunkfs reads, so nothing was checked", path or tree.name)
 
     def note(finding: Finding) -> None:
         tally.damaged += finding.is_damage
@@ -75,11 +83,13 @@ def verify(tree: Tree, path: str, scheduler: str | None, report: Callable[[Findi
         return (item.nbytes for item in _plan(tree, path, workers.task_bytes) if not isinstance(item, Finding))
 
     with open_workers(tree, scheduler) as workers, Progress("verify", sizes) as progress:
-        for task, (count, findings) in run(workers, _check, tasks()):
-            if isinstance(task, _Chunks):
-                tally.chunks += count
-            else:
+        for task, (count, findings, largest_id) in run(workers, _check, tasks()):
+            if isinstance(task, _Files):
                 tally.files += count
+            else:
+                tally.chunks += count
+                if task.labels is not None and largest_id is not None:
+                    tally.largest_ids[task.labels] = max(largest_id, tally.largest_ids.get(task.labels, 0))
             progress.advance(task.nbytes)
             for finding in findings:
                 note(finding)
@@ -88,99 +98,131 @@ def verify(tree: Tree, path: str, scheduler: str | None, report: Callable[[Findi
 
 def _is_checked(found: tuple[str, FolderEntry]) -> bool:
     path, folder = found
-    is_container = folder.format is not None or folder.attributes is not None
-    return is_container or not folder.may_hold_datasets or path.rpartition("/")[2] == WORK_FOLDER
+    return bool(folder.format or folder.damage or not folder.may_hold_datasets) or path.endswith(WORK_FOLDER)
 
 
 def _plan(tree: Tree, top: str, task_bytes: int) -> Iterator[_Chunks | _Files | Finding]:
-    entry = tree.lookup(top)
-    if isinstance(entry, FileEntry):
-        yield _Files([top], entry.size)
+    if isinstance(entry := tree.lookup(top), FileEntry):
+        yield _Files("", [top], entry.size)
         return
     seen: set[Hashable] = set()
+    labels: dict[str, str] = {}
     for path, folder in tree.walk(top):
         yield from (Finding(path, text, is_damage=False) for text in folder.warnings)
-        if isinstance(folder, BrokenFolder):
-            yield Finding(path, str(folder.error))
+        if image := folder.image:
+            if image.may_be_labels:
+                labels.setdefault(join(path, "s0" * image.is_pyramid), path)
+            yield from _plan_related(path, image, seen, task_bytes)
+        if error := folder.error or folder.damage:
+            yield Finding(path, str(error))
         elif path.rpartition("/")[2] == WORK_FOLDER:
             yield Finding(path, "the export that holds this folder is unfinished; run it again")
-        elif isinstance(folder, DatasetFolder):
-            identity = folder.dataset.volume, source_cells(folder.dataset.layout)
-            if identity not in seen:  # channels and fields share their source chunks
-                seen.add(identity)
-                for text in n5_rules.check_volume(folder.dataset.volume):
-                    yield Finding(join(path, ATTRIBUTES), text, is_damage=False)
-                yield from _plan_chunks(path, folder.dataset, task_bytes)
+        elif folder.files:
+            dataset = folder.files.level.dataset
+            if dataset.source.is_stored and (identity := (dataset.source, dataset.window.source_cells)) not in seen:
+                seen.add(identity)  # channels and fields share their source chunks
+                rules = n5_rules.check_volume(folder.files.level.stored.volume)
+                yield from (Finding(join(path, n5_rules.ATTRIBUTES), text, is_damage=False) for text in rules)
+                yield from _plan_chunks(path, dataset, labels.get(path), task_bytes)
         elif not folder.may_hold_datasets:
-            if folder.format == "n5" and folder.attributes is not None and not isinstance(folder, CellFolder):
-                for text in n5_rules.check_dataset(folder.attributes):
-                    yield Finding(join(path, ATTRIBUTES), text, is_damage=False)
-            for paths in pack(plain_files(tree, path, folder), _FILE_BYTES, task_bytes):
-                if isinstance(paths, SourceError):
-                    yield Finding(path, str(paths))
-                else:
-                    yield _Files(paths, len(paths) * _FILE_BYTES)
+            for text in n5_rules.check_dataset(folder.opaque_array) if folder.opaque_array else ():
+                yield Finding(join(path, n5_rules.ATTRIBUTES), text, is_damage=False)
+            yield from _plan_files(path, folder, None, task_bytes)
 
 
-def _plan_chunks(path: str, dataset: Dataset, task_bytes: int) -> Iterator[_Chunks | Finding]:
-    size = dataset.volume.chunk_bytes
+def _plan_related(path: str, image: Image, seen: set[Hashable], task_bytes: int) -> Iterator[_Files | Finding]:
+    for index, store in enumerate(image.related):
+        if (identity := (image.finest.dataset.source, index)) in seen:
+            continue
+        seen.add(identity)
+        try:
+            yield from _plan_files(path, FilesFolder(store.open()), index, task_bytes)
+        except SourceError as error:
+            yield Finding(path, str(error))
+
+
+def _plan_files(path: str, folder: FolderEntry, related: int | None, task_bytes: int) -> Iterator[_Files | Finding]:
+    for paths in pack(plain_files(folder, folder.documents), _FILE_BYTES, task_bytes):
+        if not isinstance(paths, SourceError):
+            yield _Files(path, paths, len(paths) * _FILE_BYTES, related)
+        elif related is not None and isinstance(paths, UnlistableError):
+            yield Finding(path, f"not checked: {paths}", is_damage=False)
+        else:
+            yield Finding(path, str(paths))
+
+
+def _plan_chunks(path: str, dataset: Dataset, labels: str | None, task_bytes: int) -> Iterator[_Chunks | Finding]:
+    size = dataset.source.chunk_bytes
     try:
         for cells in pack(dataset.scan_sources(), size, task_bytes):
-            yield (
-                Finding(path, str(cells)) if isinstance(cells, SourceError) else _Chunks(path, cells, len(cells) * size)
-            )
+            is_error = isinstance(cells, SourceError)
+            yield Finding(path, str(cells)) if is_error else _Chunks(path, cells, len(cells) * size, labels)  # type: ignore[arg-type]
     except SourceError as error:
         yield Finding(path, str(error))
 
 
-def _check(tree: Tree, task: _Chunks | _Files) -> tuple[int, list[Finding]]:
-    """How many chunks or files were looked at, and which of them are damaged."""
+def _check(tree: Tree, task: _Chunks | _Files) -> _Outcome:
     if isinstance(task, _Files):
-        findings = tree.decoder.store.map(lambda path: _check_file(tree, path), task.paths)
-        return len(task.paths), [finding for finding in findings if finding is not None]
-    dataset = tree.dataset(task.path).dataset
-    count, errors = _check_chunks(dataset, task.cells)
-    layout = dataset.layout
-    names = {cell: join(task.path, *voxels_over(layout, cell).cells(layout.block_size).start) for cell in errors}
-    return count, [Finding(names[cell], str(errors[cell])) for cell in sorted(errors)]
+        findings = tree.map(lambda path: _check_file(tree, task, path), task.paths)
+        return _Outcome(len(task.paths), [finding for finding in findings if finding is not None])
+    folder = tree.folder(task.path)
+    if folder.files is None:
+        return _Outcome(0, [Finding(task.path, str(folder.error or "is no longer an array"))])
+    return _check_chunks(folder.files, task)
 
 
-def _check_file(tree: Tree, path: str) -> Finding | None:
+def _check_file(tree: Tree, task: _Files, path: str) -> Finding | None:
+    image, shown = tree.folder(task.folder).image, join(task.folder, path)
     try:
-        for _ in pieces(tree.file(path)):
+        if task.related is not None and image:
+            shown = join(task.folder, image.related[task.related].kind, path)
+            entry = listed_file(FilesFolder(image.related[task.related].open()), path)
+        else:
+            entry = tree.file(shown)
+        for _ in pieces(entry):
             pass
     except SourceError as error:
-        return Finding(path, str(error))
+        return Finding(shown, str(error))
     except (FileNotFoundError, IsADirectoryError):
-        return Finding(path, "is listed, but is no file that can be read")
+        return Finding(shown, "is listed, but is no file that can be read")
     return None
 
 
-def _check_chunks(dataset: Dataset, cells: list[Cell]) -> tuple[int, dict[Cell, SourceError]]:
-    decoder, volume = dataset.decoder, dataset.volume
+def _check_chunks(files: ChunkFiles, task: _Chunks) -> _Outcome:
+    source, window = files.dataset.source, files.dataset.window
     errors: dict[Cell, SourceError] = {}
+    ids: list[int] = []
 
-    def locate(cell: Cell) -> Stored | None:
+    def find(cell: Cell) -> Found | None:
         try:
-            location = decoder.locate(volume, cell)
+            version = source.find(cell)
         except SourceError as error:
-            errors[cell] = error
+            errors[cell] = error.detached()
             return None
-        return None if location is None else (cell, location)
+        return None if version is None else (cell, version)
 
-    def measure(chunk: Stored, voxels: NDArray[Any]) -> None:
-        if any(map(operator.lt, voxels.shape, volume.box(chunk[0]).shape)):
-            errors[chunk[0]] = SourceError(f"decodes to the shape {list(voxels.shape)}, too small", chunk[1].file)
+    def measure(chunk: Found, voxels: NDArray[Any]) -> None:
+        box = source.box(chunk[0])
+        if any(map(operator.lt, voxels.shape, box.shape)):
+            cause = f"decodes to the shape {list(voxels.shape)}, too small"
+            errors[chunk[0]] = SourceError(cause, source.where(chunk[1]))
+        elif task.labels is not None:
+            shown = voxels[box.intersect(window.voxels).slices(box.start)]
+            ids.append(int(window.component.extract(shown, source.dtype).max(initial=0)))
 
-    stored = [chunk for chunk in decoder.store.map(locate, cells) if chunk is not None]
-    count = len(stored) + len(errors)
-    unchecked = dict(enumerate(stored))
-    with suppress(SourceError):  # merged reads end at the first damage, without saying whose it is
-        for position, voxels in decoder.decode_many(volume, stored):
-            measure(unchecked.pop(position), voxels)
-    for chunk in unchecked.values():
-        try:
-            measure(chunk, decoder.decode(volume, *chunk))
-        except SourceError as error:
-            errors[chunk[0]] = SourceError(str(error))  # without the traceback, which holds the chunk's bytes
-    return count, errors
+    stored = [chunk for chunk in source.map(find, task.cells) if chunk is not None]
+    count, unchecked = len(stored) + len(errors), dict(enumerate(stored))
+    with files.dataset.engine.budget.take(source.working_bytes(len(stored))):
+        with suppress(SourceError):  # merged reads end at the first damage, without saying whose it is
+            for position, voxels in source.read_many(stored):
+                measure(unchecked.pop(position), voxels)
+        for chunk in unchecked.values():
+            try:
+                measure(chunk, source.read(*chunk))
+            except SourceError as error:
+                errors[chunk[0]] = error.detached()
+
+    def name(cell: Cell) -> str:
+        return join(task.path, files.names.path(window.over(cell).cells(window.chunk_shape).start))
+
+    return _Outcome(count, [Finding(name(cell), str(errors[cell])) for cell in sorted(errors)], max(ids, default=None))

@@ -1,1 +1,1 @@
-"""The tree over HTTP. `site` decides every answer and knows no socket; `server` carries the answers."""
+"""The tree over HTTP. `responder` decides every answer and knows no socket; `server` carries the answers."""

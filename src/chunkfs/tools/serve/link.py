@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from chunkfs.errors import ChunkfsError, printable
+from chunkfs.images.calibration import tidy
+from chunkfs.images.image import Image, ImageLevel
 from chunkfs.tools.serve.messages import quote_path
 from chunkfs.tools.serve.policy import NEUROGLANCER
-from chunkfs.view.chunks import DatasetFolder
-from chunkfs.view.entries import FolderEntry
-from chunkfs.view.layout import Layout
-from chunkfs.view.tree import Tree
+from chunkfs.tree import Tree
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +29,7 @@ _GIVES_RANK = frozenset({"axes", "units", "resolution", "pixelResolution"})
 
 class _Volume(NamedTuple):
     path: str
-    top: FolderEntry  # a pyramid's group, or a lone dataset
-    finest: DatasetFolder
+    image: Image
 
 
 def neuroglancer_link(tree: Tree, url: str) -> str | None:
@@ -40,12 +38,16 @@ def neuroglancer_link(tree: Tree, url: str) -> str | None:
     if len(volumes) > MOST_LAYERS:
         log.warning("the Neuroglancer link has only the first %d volumes; all are served", MOST_LAYERS)
     # Neuroglancer draws in this order, and an image would hide labels under it.
-    volumes = sorted(volumes[:MOST_LAYERS], key=_is_segmentation)
+    volumes = sorted(volumes[:MOST_LAYERS], key=lambda volume: volume.image.may_be_labels)
     if not volumes:
         return None
-    state: dict[str, Any] = {"layers": [_layer(volume, url) for volume in volumes], "layout": "4panel"}
+    layout = tree.layout.name
+    state: dict[str, Any] = {"layers": [_layer(volume, url, layout) for volume in volumes], "layout": "4panel"}
     if tree.spec.view.origin == "zero":  # it would open halfway between the origin and the data's far corner
-        state["position"] = _centre(volumes[0].finest.dataset.layout)
+        window = volumes[0].image.finest.dataset.window
+        state["position"] = [
+            (start + stop) // 2 + 0.5 for start, stop in zip(*window.in_dataset(window.voxels), strict=True)
+        ]
     return f"{NEUROGLANCER}/#!{quote(json.dumps(state, separators=(',', ':')), safe='/:,')}"
 
 
@@ -56,14 +58,12 @@ def _volumes(tree: Tree) -> Iterator[_Volume]:
         path = pending.popleft()
         try:
             folder = tree.folder(path)
-            if isinstance(folder, DatasetFolder):
-                yield _Volume(path, folder, folder)
-            elif folder.may_hold_datasets:
-                pyramid = _pyramid(tree, path, folder)
-                if pyramid is not None:
-                    yield pyramid
+            if image := folder.image:
+                yield _Volume(path if _is_readable_group(image) else posixpath.join(path, "s0"), image)
+            if folder.may_hold_datasets:
+                levels = {f"s{index}" for index in range(len(image.levels))} if image else ()
                 names = (child.name for child in folder.children() if child.is_folder is not False)
-                others = (name for name in names if pyramid is None or not re.fullmatch(r"s[0-9]+", name))
+                others = (name for name in names if name not in levels)
                 inner = [posixpath.join(path, name) for name in itertools.islice(others, allowance)]
                 allowance -= len(inner)
                 pending += inner
@@ -73,30 +73,20 @@ def _volumes(tree: Tree) -> Iterator[_Volume]:
             return
 
 
-def _pyramid(tree: Tree, path: str, group: FolderEntry) -> _Volume | None:
-    finest = _level(tree, path, 0)
-    if finest is None:
-        return None
-    attributes, second = group.attributes or {}, _level(tree, path, 1)
-    has_factors = second is not None and "downsamplingFactors" in (second.attributes or {})
-    if {"scales", "downsamplingFactors"} & attributes.keys() or (has_factors and _GIVES_RANK & attributes.keys()):
-        return _Volume(path, group, finest)
-    return _Volume(posixpath.join(path, "s0"), finest, finest)  # Neuroglancer would refuse the group
-
-
-def _level(tree: Tree, path: str, index: int) -> DatasetFolder | None:
-    try:
-        folder = tree.folder(f"{path}/s{index}")
-    except OSError:
-        return None
-    return folder if isinstance(folder, DatasetFolder) else None
+def _is_readable_group(image: Image) -> bool:
+    """Neuroglancer refuses an N5 source's own group unless its attributes give the levels' factors and rank."""
+    if image.attributes is None or image.is_recalibrated:
+        return True
+    has_factors = len(image.levels) > 1 and "downsamplingFactors" in (image.levels[1].attributes or {})
+    names = image.attributes.keys()
+    return bool({"scales", "downsamplingFactors"} & names or (has_factors and _GIVES_RANK & names))
 
 
 def _is_viewable(volume: _Volume) -> bool:
-    dataset = volume.finest.dataset
+    dataset = volume.image.finest.dataset
     if dataset.dtype.name in _UNREADABLE_TYPES:
         cause = f"cannot show {dataset.dtype.name}"
-    elif 0 in dataset.layout.dimensions:
+    elif 0 in dataset.shape:
         cause = "cannot show an empty array"
     elif re.search("[\ud800-\udfff]", volume.path):
         cause = "needs names in UTF-8"
@@ -106,16 +96,10 @@ def _is_viewable(volume: _Volume) -> bool:
     return False
 
 
-def _is_segmentation(volume: _Volume) -> bool:
-    dtype = volume.finest.dataset.dtype
-    is_labels = volume.finest.is_labels or "maxId" in (volume.top.attributes or {})
-    return dtype.name == "uint64" or (is_labels and dtype.kind in "ui")
-
-
-def _layer(volume: _Volume, url: str) -> dict[str, Any]:
-    source = f"n5://{url}{quote_path(volume.path)}".removesuffix("/")
-    transform = _transform(volume)
-    kind = "segmentation" if _is_segmentation(volume) else "image"
+def _layer(volume: _Volume, url: str, layout: str) -> dict[str, Any]:
+    source = f"{layout}://{url}{quote_path(volume.path)}".removesuffix("/")
+    transform = _transform(volume.image.finest) if layout == "n5" else None
+    kind = "segmentation" if volume.image.may_be_labels else "image"
     return {
         "type": kind,
         "name": volume.path or kind,
@@ -123,21 +107,15 @@ def _layer(volume: _Volume, url: str) -> dict[str, Any]:
     }
 
 
-def _transform(volume: _Volume) -> dict[str, Any] | None:
+def _transform(level: ImageLevel) -> dict[str, Any] | None:
     """Neuroglancer starts every N5 volume at 0, so layers with different corners need moving to line up."""
-    attributes, offset = volume.top.attributes or {}, volume.finest.calibration.voxel_offset
-    if not any(offset) or "axes" not in attributes or volume.finest.level.format == "n5":
+    calibration, offset = level.calibration, level.calibration.voxel_offset
+    if not any(offset) or level.stored.format == "n5":
         return None
     rank = len(offset)
     # What Neuroglancer makes of the attributes, so that the matrix counts voxels.
-    sizes = zip(attributes.get("resolution", [1] * rank), attributes.get("units", ["nm"] * rank), strict=False)
+    sizes = zip(tidy(calibration.scale), calibration.units, strict=True) if calibration.units else [(1, "nm")] * rank
     return {
         "matrix": [[*(int(row == column) for column in range(rank)), int(offset[row])] for row in range(rank)],
-        "outputDimensions": dict(zip(attributes["axes"], sizes, strict=False)),
+        "outputDimensions": dict(zip(calibration.axes, sizes, strict=True)),
     }
-
-
-def _centre(layout: Layout) -> list[float]:
-    ends = zip(layout.window.start, layout.window.stop, layout.corner, strict=True)
-    middle = layout.pick([(start + stop) // 2 - corner + 0.5 for start, stop, corner in ends])
-    return [0.5] * len(layout.component.item_shape) + list(middle)

@@ -1,34 +1,33 @@
-"""The socket, and a Site behind uvicorn. The event loop only moves bytes; threads read and decode."""
+"""The socket, and a Responder behind uvicorn. The event loop only moves bytes; threads read and decode."""
 
 import asyncio
-import contextlib
+import concurrent.futures
 import errno
 import ipaddress
+import queue
 import signal
 import socket
-import time
+import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from chunkfs.addresses import is_url
+from chunkfs.engine.request_threads import RequestThreads
 from chunkfs.errors import ChunkfsError, OptionError
-from chunkfs.tools.serve.messages import Request, Response
+from chunkfs.scheduler import settle, start_thread
+from chunkfs.tools.serve.messages import Request
 from chunkfs.tools.serve.policy import Policy
-from chunkfs.tools.serve.site import Site
-from chunkfs.view.tree import Tree
+from chunkfs.tools.serve.responder import Responder
+from chunkfs.tree import Tree
 
+T = TypeVar("T")
 Message = dict[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
-_MOST_THREADS = 64
-_TICK_SECONDS = 0.008
-_LONGEST_QUEUE_SECONDS = 0.1
-_WAITING = 0.5  # of one core; a process that uses less while requests queue up is waiting for its source
 _MOST_HEADER_BYTES = 64 << 10
 _IDLE_SECONDS = 75
 _GRACE_SECONDS = 2
@@ -62,12 +61,11 @@ class Server:
 
     def run(self, tree: Tree, on_ready: Callable[[], None]) -> None:
         """Answer until SIGINT or SIGTERM."""
-        many = ThreadPoolExecutor(_MOST_THREADS, "chunkfs-serve")
-        few = many if is_url(tree.spec.source) else ThreadPoolExecutor(tree.decoder.threads, "chunkfs-serve")
-        for threads in (few, many):
-            threads.submit(int)  # so that each has a thread, should the job reach its limit later
+        jobs = _Jobs()
+        if not start_thread(RequestThreads(jobs, tree.engine).run, "serve"):
+            raise ChunkfsError("cannot start a thread; raise the job's limit on processes")
         config = uvicorn.Config(
-            _Application(Site(tree, self._policy), few, many),
+            _Application(Responder(tree, self._policy), jobs),
             interface="asgi3",
             http=_Protocol,
             ws="none",
@@ -88,8 +86,7 @@ class Server:
             on_ready()
             server.run([self._socket])
         finally:
-            for threads in (few, many):
-                threads.shutdown(wait=False, cancel_futures=True)
+            jobs.close()
 
 
 class _Protocol(HttpToolsProtocol):
@@ -108,15 +105,41 @@ class _Protocol(HttpToolsProtocol):
         super().on_headers_complete()
 
 
-class _Application:
-    """A Site as ASGI."""
+class _Jobs:
+    """The calls that the event loop waits for, as `Requests` for the threads that make them."""
 
-    def __init__(self, site: Site, few: ThreadPoolExecutor, many: ThreadPoolExecutor) -> None:
-        self._site = site
-        self._few = few
-        self._many = many
-        self._queued: dict[Callable[[], None], float] = {}  # since when; whoever pops one sees that it is done
-        self._watcher: asyncio.Task[None] | None = None
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._arrived = threading.Event()
+        self._is_closed = False
+
+    def run(self, call: Callable[[], T]) -> "asyncio.Future[T]":
+        future: concurrent.futures.Future[T] = concurrent.futures.Future()
+        self._queue.put(partial(settle, future, call))
+        self._arrived.set()
+        return asyncio.wrap_future(future)
+
+    def receiver(self) -> Callable[[], Callable[[], object] | None]:
+        return self._queue.get
+
+    def are_queued(self, wait: bool) -> bool | None:
+        if wait:
+            self._arrived.clear()
+            if self._queue.empty() and not self._is_closed:
+                self._arrived.wait()
+        return None if self._is_closed else not self._queue.empty()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._arrived.set()
+
+
+class _Application:
+    """A Responder as ASGI."""
+
+    def __init__(self, responder: Responder, jobs: _Jobs) -> None:
+        self._responder = responder
+        self._jobs = jobs
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         asked: dict[str, str] = {}
@@ -124,45 +147,19 @@ class _Application:
             name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1").strip()
             asked[name] = f"{asked[name]}, {value}" if name in asked else value
         request = Request(scope["method"], scope["raw_path"], asked)
-        response = await self._answer(request)
+        response = await self._jobs.run(partial(self._responder.answer, request))
         headers = [(name.encode(), value.encode("latin-1")) for name, value in response.headers.items()]
         await send({"type": "http.response.start", "status": response.status.value, "headers": headers})
         await send({"type": "http.response.body", "body": response.body, "more_body": response.rest is not None})
         if response.rest is not None:
             await self._stream(response.rest, receive, send)
 
-    async def _answer(self, request: Request) -> Response:
-        """More threads than processors would only fight for the GIL, so the others wait until the few are stuck."""
-        loop = asyncio.get_running_loop()
-        response: asyncio.Future[Response] = loop.create_future()
-
-        def work() -> None:
-            result = self._site.answer(request)
-            loop.call_soon_threadsafe(lambda: None if response.cancelled() else response.set_result(result))
-
-        self._queued[work] = time.monotonic()
-        _offer(self._few, lambda: work() if self._queued.pop(work, 0) else None)
-        if self._watcher is None or self._watcher.done():
-            self._watcher = loop.create_task(self._watch_queue())
-        return await response
-
-    async def _watch_queue(self) -> None:
-        while self._queued:
-            start, cpu = time.monotonic(), time.process_time()
-            await asyncio.sleep(_TICK_SECONDS)
-            now = time.monotonic()
-            is_waiting = time.process_time() - cpu < _WAITING * (now - start)
-            for work, since in self._queued.copy().items():
-                if (is_waiting or now - since > _LONGEST_QUEUE_SECONDS) and self._queued.pop(work, 0):
-                    _offer(self._many, work)
-
     async def _stream(self, pieces: Iterator[bytes], receive: Receive, send: Send) -> None:
         """`send` waits for a slow client, but says nothing about one that has left."""
-        loop = asyncio.get_running_loop()
         departure = asyncio.create_task(_departure(receive))
         try:
             while not departure.done():
-                piece = await loop.run_in_executor(self._many, next, pieces, b"")
+                piece = await self._jobs.run(partial(next, pieces, b""))
                 await send({"type": "http.response.body", "body": piece, "more_body": bool(piece)})
                 if not piece:
                     break
@@ -170,11 +167,6 @@ class _Application:
             pass  # uvicorn cuts the connection of an unfinished answer, which a client takes for an error
         finally:
             departure.cancel()
-
-
-def _offer(threads: ThreadPoolExecutor, work: Callable[[], object]) -> None:
-    with contextlib.suppress(RuntimeError):  # the job may have no more threads; the work is queued for those it has
-        threads.submit(work)
 
 
 async def _departure(receive: Receive) -> None:

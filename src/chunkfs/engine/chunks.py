@@ -1,0 +1,98 @@
+"""The ChunkSource interface: what a dataset reads from. A stored volume is one, and a computed level another."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkfs.errors import SourceError
+from chunkfs.grid import Box, Cell, Vector, cell_box, grid_shape
+
+T = TypeVar("T")
+U = TypeVar("U")
+Version = TypeVar("Version", bound=Hashable)
+
+Found = tuple[Cell, Any]  # a cell that exists, with its version
+
+
+class ChunkSource(ABC, Generic[Version]):
+    """A regular grid of chunks that starts at index 0. Thread-safe. Every failure is a SourceError that names a file.
+
+    Equal versions of one cell hold equal voxels. `definition` holds all else that decides them, as plain values.
+    """
+
+    is_remote = False  # whether reads mostly wait, so that it pays to have many in flight
+    is_stored = True  # whether its chunks are the source's own
+
+    def __init__(
+        self,
+        definition: Hashable,
+        identity: int,
+        shape: Vector,
+        chunk_shape: Vector,
+        dtype: np.dtype[Any],
+        fill: bytes | None,
+    ) -> None:
+        self.definition, self.identity = definition, identity
+        self.shape, self.chunk_shape, self.dtype = shape, chunk_shape, dtype
+        self.fill = fill  # one item that stands for absent chunks, unless that is zero
+        self.grid = Box.of(grid_shape(shape, chunk_shape))
+        self.chunk_bytes = Box.of(chunk_shape).size * dtype.itemsize
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ChunkSource) and other.identity == self.identity
+
+    def __hash__(self) -> int:
+        return self.identity
+
+    def box(self, cell: Cell) -> Box:
+        """The voxels of a cell, clipped to the shape."""
+        return cell_box(cell, self.chunk_shape, self.shape)
+
+    @abstractmethod
+    def find(self, cell: Cell) -> Version | None:
+        """None if the cell is provably absent. Decodes nothing."""
+
+    @abstractmethod
+    def mtime(self, version: Version) -> float: ...
+
+    @abstractmethod
+    def read(self, cell: Cell, version: Version) -> NDArray[Any]:
+        """At least `box(cell)`, in any strides and byte order."""
+
+    @abstractmethod
+    def scan(self, cells: Box) -> Iterator[list[Cell] | SourceError]:
+        """The cells in the box that exist, as `Volume.scan` gives them."""
+
+    @abstractmethod
+    def describe(self, chunk: Found | None = None) -> dict[str, Any]:
+        """For people: how the chunks are stored, or where one is."""
+
+    def find_all(self, cells: Box) -> list[Found]:
+        versions = self.map(self.find, cells.points())
+        return [(cell, found) for cell, found in zip(cells.points(), versions, strict=True) if found is not None]
+
+    def read_many(self, chunks: Sequence[Found]) -> Iterator[tuple[int, NDArray[Any]]]:
+        """Each chunk's position in `chunks`, with its voxels, in any order."""
+        return ((position, self.read(*chunk)) for position, chunk in enumerate(chunks))
+
+    def neighbours(self, chunks: Sequence[Found]) -> list[list[int]]:
+        """The positions in `chunks`, in groups that `read_many` fetches at one go."""
+        return [[position] for position in range(len(chunks))]
+
+    def working_bytes(self, count: int) -> int:
+        """The most memory that `read_many` takes for that many chunks."""
+        return 2 * self.chunk_bytes * min(count, 1)
+
+    def stored_bytes(self, version: Version) -> int:
+        return self.chunk_bytes
+
+    def where(self, version: Version) -> object:
+        """What an error about this chunk should name."""
+        return None
+
+    def map(self, function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+        """Like the built-in, for a function that reads this source. Concurrent if the source is remote."""
+        return map(function, items)

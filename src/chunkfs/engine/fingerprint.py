@@ -1,0 +1,36 @@
+"""Values as text that is the same in every process, so that what one process stored can be recognised by another."""
+
+import hashlib
+from dataclasses import fields, is_dataclass
+
+from chunkfs.storage import File, Place
+
+
+def digest(value: object) -> bytes:
+    """Of a value whose `repr` is the same in every process."""
+    return hashlib.blake2b(ascii(value).encode(), digest_size=16).digest()
+
+
+def spell_versions(value: object) -> str | None:
+    """Nested tuples that hold versions of files. None if one of those versions cannot be told from the next."""
+    if isinstance(value, File):
+        # A server that gives no time of change may give no version either.
+        return ascii((str(value), *value.stat)) if value.stat.mtime else None
+    if not isinstance(value, tuple):
+        return spell_definition(value)
+    parts = [spell_versions(part) for part in value]
+    return None if None in parts else f"({','.join(map(str, parts))})"
+
+
+def spell_definition(value: object) -> str:
+    """Dataclasses and tuples of plain values, without the files in them, which machines may name differently."""
+    if isinstance(value, File | Place):
+        return ""
+    if hasattr(value, "definition"):
+        return spell_definition(value.definition)
+    if is_dataclass(value):
+        return spell_definition(tuple(getattr(value, field.name) for field in fields(value) if field.compare))
+    if isinstance(value, tuple | frozenset):
+        parts = list(map(spell_definition, value))
+        return f"({','.join(parts if isinstance(value, tuple) else sorted(parts))})"
+    return ascii(value)

@@ -1,0 +1,135 @@
+"""Decoding ahead of a reader that sweeps a dataset. Whatever goes wrong here is left for the reader to find."""
+
+import logging
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from chunkfs.cache import Cache
+from chunkfs.engine.sweeps import Order, Sweep, SweepTracker
+from chunkfs.grid import Box, Cell
+from chunkfs.scheduler import scheduler
+
+log = logging.getLogger(__name__)
+
+_READS_REMEMBERED = 4096
+_REMOTE_EAGERNESS = 8  # cells fetched ahead for each that has been read
+_SWEEPS_REMEMBERED = 32
+
+
+class Sweepable(Protocol):
+    identity: int
+    grid: Box
+    is_remote: bool
+    chunk_bytes: int
+    cached_bytes: int  # what a chunk takes up in the cache, where a split one brings its whole source
+
+    def preload(self, cells: Sequence[Cell]) -> None: ...
+
+
+class Pace(NamedTuple):
+    workers: int
+    batches: int  # ahead of one reader
+    batch_cells: int
+    batch_bytes: int
+
+
+def pace_for(is_remote: bool, threads: int) -> Pace:
+    """Locally it is enough to keep the processors busy. A server's latency takes far more to hide.
+
+    Only a large batch holds cells that are neighbours in a file. The store runs a batch's requests concurrently.
+    """
+    return Pace(4, 4, 256, 32 << 20) if is_remote else Pace(threads, 8 * threads, 32, 1 << 20)
+
+
+def next_batch(sweep: Sweep, pace: Pace, chunk_bytes: int, depth: int) -> range:
+    """The positions to fetch next, so as to be up to `depth` ahead of the reader. Empty if that is far enough."""
+    size = max(1, min(pace.batch_bytes // chunk_bytes, pace.batch_cells))
+    depth = min(depth, size * pace.batches)
+    size = 1 << max(1, min(size, depth // 2)).bit_length() - 1  # files group their cells in powers of two
+    first = max(sweep.frontier, sweep.head) + 1
+    last = first | size - 1
+    return range(first, min(last + 1, sweep.order.length) if last <= sweep.head + depth else first)
+
+
+def eagerness(sweep: Sweep, recent: Sequence[Sweep]) -> int:
+    """Low once other sweeps have left more unread than they read, as the rows of a cutout do."""
+    waste = sum(other.frontier - other.head - other.reads for other in recent if other is not sweep)
+    return 1 if waste > 0 else _REMOTE_EAGERNESS
+
+
+class Prefetcher:
+    """`room` is the share of the cache that it may fill."""
+
+    def __init__(self, threads: int, room: int, enabled: bool) -> None:
+        self._threads = threads
+        self._room = room
+        self._enabled = enabled
+        self._trackers = Cache(256 << 10)  # a few hundred datasets
+        self._lock = threading.Lock()
+        self._jobs: deque[tuple[Sweepable, Sweep, Order, range]] = deque()
+        self._workers = 0
+        self._read: OrderedDict[tuple[int, Cell], None] = OrderedDict()  # they may have left our cache for the kernel's
+        self._sweeps: deque[Sweep] = deque(maxlen=_SWEEPS_REMEMBERED)
+        self._opened = 0
+        self._loading = 0
+        self._readers = 1.0  # an estimate of how many are at work
+
+    def count_open(self) -> int:
+        """A reader has opened a chunk. Gives the ticket for `begin_load`."""
+        self._opened += 1
+        return self._opened
+
+    def begin_load(self, dataset: Sweepable, cell: Cell, ticket: int) -> None:
+        """A reader is about to decode `cell`. Follow with `end_load`."""
+        with self._lock:
+            # Whoever opened a chunk in the meantime is another reader, at one of its three steps.
+            others = max(self._loading, 3 * min(self._opened - ticket, self._threads))
+            self._readers += (1 + others - self._readers) / 16
+            self._loading += 1
+            has_idle_processor = self._readers < max(1.4, self._threads / 2)
+            if self._enabled and (has_idle_processor or dataset.is_remote):
+                self._read[dataset.identity, cell] = None
+                if len(self._read) > _READS_REMEMBERED:
+                    self._read.popitem(last=False)
+                if sweep := self._trackers.get(dataset.identity, SweepTracker, dataset.grid.stop).follow(cell):
+                    self._extend(dataset, sweep)
+
+    def end_load(self) -> None:
+        with self._lock:
+            self._loading -= 1
+
+    def close(self) -> None:
+        with self._lock:
+            self._enabled = False
+            self._jobs.clear()
+
+    def _extend(self, dataset: Sweepable, sweep: Sweep) -> None:
+        # How far the reader has come sets how far we go, so that a short run wastes little. Reads out of order come
+        # from several threads, which keep local processors busy by themselves but cannot hide a server's latency.
+        earned = sweep.orderly_reads - 2
+        if dataset.is_remote:
+            if sweep not in self._sweeps:
+                self._sweeps.append(sweep)
+            earned = eagerness(sweep, self._sweeps) * sweep.reads
+        pace, depth = pace_for(dataset.is_remote, self._threads), min(earned, self._room // dataset.cached_bytes)
+        sweep.frontier = max(sweep.frontier, sweep.head)
+        while len(self._jobs) < pace.batches and (batch := next_batch(sweep, pace, dataset.chunk_bytes, depth)):
+            sweep.frontier = batch[-1]
+            self._jobs.append((dataset, sweep, sweep.order, batch))
+            if self._workers < pace.workers:
+                self._workers += scheduler.prefetch(self._work)
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._jobs:
+                    self._workers -= 1
+                    return
+                dataset, sweep, order, positions = self._jobs.popleft()
+            cells = [order.cell(position) for position in positions if order is sweep.order]
+            try:
+                dataset.preload([cell for cell in cells if cell and (dataset.identity, cell) not in self._read])
+            except Exception as error:
+                log.debug("prefetch gave up: %s", error)

@@ -1,0 +1,126 @@
+"""As few threads answer requests as will keep up.
+
+Most requests are a few dozen microseconds of Python, and threads that pass the GIL around at that pace spend more on
+waking each other than on the work. So one thread answers, and others join it only for decoding, which needs no GIL,
+or in the place of threads that wait for a disk or a server. A thread that only waits for a processor, as on a busy
+node, is not replaced: another would wait too.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from chunkfs.engine.engine import Engine
+from chunkfs.scheduler import start_thread
+
+MOST_THREADS = 128
+
+_TICK_SECONDS = 0.005
+_TICKS_UNTIL_IDLE = 40
+_TICKS_ASLEEP, _TICKS_RUNNING = 2, 12  # after so many in one request, a thread is replaced
+
+
+class Requests(Protocol):
+    def receiver(self) -> Callable[[], Callable[[], object] | None]:
+        """For one thread: a function that waits for a request and gives the call that answers it. None at the end."""
+
+    def are_queued(self, wait: bool) -> bool | None:
+        """Whether a request is waiting for a thread. None at the end."""
+
+
+class Busy(NamedTuple):
+    """A thread that is answering a request."""
+
+    state: str  # the kernel's: R runs or could, D waits for a disk, S for anything else
+    ticks: int  # since the request began
+
+    def is_held_up(self, is_using_a_server: bool) -> bool:
+        if self.state == "R":
+            return self.ticks >= _TICKS_RUNNING
+        return self.state == "D" or is_using_a_server or self.ticks >= _TICKS_ASLEEP  # briefly, it is only the GIL
+
+
+def next_size(size: int, useful: int, busy: Sequence[Busy], are_queued: bool, is_using_a_server: bool) -> int:
+    held_up = sum(thread.is_held_up(is_using_a_server) for thread in busy)
+    wanted = min(useful + held_up + held_up // 2, MOST_THREADS)
+    if wanted < size:
+        return max(wanted, size - 1 - size // 16)
+    return wanted if are_queued else size
+
+
+@dataclass
+class _Thread:
+    native_id: int = 0
+    began: int | None = None  # the tick at which its request did, if it has one
+    is_resting: bool = False
+
+
+class RequestThreads:
+    def __init__(self, requests: Requests, engine: Engine) -> None:
+        self._requests = requests
+        self._engine = engine
+        self._change = threading.Condition()
+        self._threads: list[_Thread] = []
+        self._size = self._awake = 0  # how many should take requests, and how many do
+        self._tick = self._latest = 0  # now, and when the latest request began
+
+    def run(self) -> None:
+        """Returns when the requests end, even if threads are still stuck in some."""
+        self._resize(1)
+        if not self._threads:  # the job may not have even one more thread
+            self._awake = 1
+            self._work(_Thread())
+            return
+        while (are_queued := self._requests.are_queued(self._is_idle())) is not None:
+            useful = self._engine.useful_threads()
+            if are_queued or self._size > useful:
+                busy = [Busy(_state(each), self._tick - at) for each in self._threads if (at := each.began) is not None]
+                self._resize(next_size(self._size, useful, busy, are_queued, self._engine.is_using_a_server()))
+            time.sleep(_TICK_SECONDS)
+            self._tick += 1
+
+    def _is_idle(self) -> bool:
+        return self._tick - self._latest > _TICKS_UNTIL_IDLE
+
+    def _resize(self, size: int) -> None:
+        self._size = size
+        if self._awake >= size:
+            return
+        with self._change:
+            for thread in self._threads:
+                if thread.is_resting and self._awake < size:
+                    thread.is_resting = False
+                    self._awake += 1
+            self._change.notify_all()
+            while self._awake < size and start_thread(partial(self._work, thread := _Thread()), "requests"):
+                self._threads.append(thread)
+                self._awake += 1
+
+    def _work(self, thread: _Thread) -> None:
+        thread.native_id = threading.get_native_id()
+        receive = self._requests.receiver()
+        while answer := receive():
+            thread.began = self._latest = self._tick
+            answer()
+            del answer  # a waiting thread must not keep a request alive
+            thread.began = None
+            if self._awake > self._size:
+                self._rest(thread)
+
+    def _rest(self, thread: _Thread) -> None:
+        with self._change:
+            if self._awake > self._size:
+                self._awake -= 1
+                thread.is_resting = True
+                self._change.wait_for(lambda: not thread.is_resting)
+
+
+def _state(thread: _Thread) -> str:
+    try:
+        with open(f"/proc/self/task/{thread.native_id}/stat", "rb", buffering=0) as file:
+            return chr(file.read(64).rpartition(b") ")[2][0])
+    except OSError:  # only Linux tells
+        return "S"

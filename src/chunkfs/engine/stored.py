@@ -1,0 +1,146 @@
+"""A format's volume as a source of chunks: merged reads, and errors that name the file."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkfs.codecs import Bytes
+from chunkfs.engine.chunks import ChunkSource, Found, T, U
+from chunkfs.engine.engine import Engine
+from chunkfs.errors import SourceError, as_source_error
+from chunkfs.formats.volume import Location, Volume
+from chunkfs.grid import Box, Cell
+from chunkfs.limits import MAX_INDEX_BYTES
+from chunkfs.scheduler import REQUESTS_IN_FLIGHT
+from chunkfs.storage.ranges import Span, merge
+
+_BATCH = 1024
+
+
+class _Census(NamedTuple):
+    """What one scan of a whole volume found."""
+
+    cells: NDArray[np.int64]  # a row for each
+    errors: tuple[SourceError, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return self.cells.nbytes
+
+
+class StoredChunks(ChunkSource[Location]):
+    def __init__(self, volume: Volume, engine: Engine) -> None:
+        super().__init__(volume, engine.identity(volume), volume.shape, volume.chunk_shape, volume.dtype, volume.fill)
+        self.volume = volume
+        self._engine = engine
+        self._store = volume.store
+        self.is_remote = self._store is not None and self._store.is_remote
+        # No encoding makes a chunk this large, so a longer one is damage and is not worth the memory.
+        self._stored_limit = 4 * self.chunk_bytes + (16 << 20)
+
+    def find(self, cell: Cell) -> Location | None:
+        if self.is_remote:
+            self._engine.asked_server_at = time.monotonic()
+        try:
+            return self.volume.locate(cell)
+        except Exception as error:
+            raise as_source_error(error, f"the index for cell {list(cell)}")  # noqa: B904
+
+    def mtime(self, version: Location) -> float:
+        return version.file.stat.mtime
+
+    def read(self, cell: Cell, version: Location) -> NDArray[Any]:
+        return self._decode(cell, version, self._fetch(version))
+
+    def read_many(self, chunks: Sequence[Found]) -> Iterator[tuple[int, NDArray[Any]]]:
+        requests = self._requests(chunks)
+        fetched = self.map(self._fetch, [whole for whole, _ in requests])
+        for (whole, positions), data in zip(requests, fetched, strict=True):
+            for position in positions:
+                cell, location = chunks[position]
+                part: Bytes = data
+                if len(positions) > 1:
+                    part = memoryview(data)[location.start - whole.start : location.stop - whole.start]
+                yield position, self._decode(cell, location, part)
+
+    def neighbours(self, chunks: Sequence[Found]) -> list[list[int]]:
+        return [positions for _, positions in self._requests(chunks)]
+
+    def scan(self, cells: Box) -> Iterator[list[Cell] | SourceError]:
+        if self.volume.scans_everything and cells != self.grid:
+            # Listing a regridded dataset asks for one small box after another.
+            cache = self._engine.cache
+            if census := cache.get((self.identity, "census", cache.epoch()), self._take_census):
+                yield from (error.detached() for error in census.errors)
+                rows = census.cells[slice(*census.cells[:, 0].searchsorted([cells.start[0], cells.stop[0]]))]
+                rows = rows[((rows >= cells.start) & (rows < cells.stop)).all(axis=1)]
+                yield from (list(map(tuple, rows[at : at + _BATCH].tolist())) for at in range(0, len(rows), _BATCH))
+                return
+        for batch in self.volume.scan(cells):
+            if isinstance(batch, SourceError):
+                yield batch
+            elif inside := [cell for cell in batch if cells.holds(cell)]:
+                yield inside
+
+    def describe(self, chunk: Found | None = None) -> dict[str, Any]:
+        if chunk is None:
+            return self.volume.describe()
+        cell, (file, start, stop, _) = chunk
+        place = {"file": str(file), "start": start, "stop": file.size if stop is None else stop, "cell": cell}
+        return place | self.volume.describe(cell)
+
+    def working_bytes(self, count: int) -> int:
+        return self.chunk_bytes * (min(count, REQUESTS_IN_FLIGHT if self.is_remote else 1) + min(count, 1))
+
+    def stored_bytes(self, version: Location) -> int:
+        return (version.stop or version.file.size) - version.start
+
+    def where(self, version: Location) -> object:
+        return version.file
+
+    def map(self, function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+        return map(function, items) if self._store is None else self._store.map(function, items)
+
+    def _take_census(self) -> _Census | None:
+        """None if there are too many cells to keep."""
+        batches, errors, size = [np.empty((0, len(self.shape)), np.int64)], [], 0
+        for batch in self.volume.scan(self.grid):
+            if isinstance(batch, SourceError):
+                errors.append(batch.detached())
+            elif batch:
+                batches.append(np.array(batch, np.int64))
+                if (size := size + batches[-1].nbytes) > MAX_INDEX_BYTES // 4:
+                    return None
+        cells = np.concatenate(batches)
+        return _Census(cells[cells[:, 0].argsort(kind="stable")], tuple(errors[:_BATCH]))
+
+    def _requests(self, chunks: Sequence[Found]) -> list[tuple[Location, list[int]]]:
+        """The reads that fetch these chunks, each with the positions in `chunks` of those that it covers."""
+        spans, spanned, alone = [], [], []
+        for position, (_, (file, start, stop, _)) in enumerate(chunks):
+            if stop is not None and start < stop <= min(file.stat.size, start + self._stored_limit):
+                spans.append(Span(file, start, stop))
+                spanned.append(position)
+            else:  # a whole file, or a range whose own read will say what is wrong with it
+                alone.append((chunks[position][1], [position]))
+        return alone + [(Location(*span), [spanned[member] for member in members]) for span, members in merge(spans)]
+
+    def _fetch(self, location: Location) -> bytes:
+        if self.is_remote:
+            self._engine.asked_server_at = time.monotonic()
+        file, start, stop, _ = location
+        if stop is None:
+            return file.read_all(self._stored_limit, "the chunk")
+        if stop - start > self._stored_limit and stop <= file.size:
+            raise SourceError(f"a chunk of {self.chunk_bytes:,} bytes claims to be stored in {stop - start:,}", file)
+        return file.read(start, stop, "the chunk")
+
+    def _decode(self, cell: Cell, location: Location, data: Bytes) -> NDArray[Any]:
+        try:
+            return self._engine.decode(len(data) > 0, self.volume.decode, cell, location, data)
+        except Exception as error:
+            part = "" if location.stop in (None, 0) else f" (bytes {location.start:,} to {location.stop:,})"
+            raise as_source_error(error, f"{location.file}{part}")  # noqa: B904

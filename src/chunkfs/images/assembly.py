@@ -1,0 +1,76 @@
+"""From decoded source chunks to a dataset's chunk: in its byte order, with the first axis fastest. No I/O."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkfs.engine.chunks import Found
+from chunkfs.engine.loading import compact
+from chunkfs.errors import SourceError
+from chunkfs.grid import Cell
+from chunkfs.images.geometry import Geometry
+from chunkfs.images.window import Window
+
+
+class Assembler:
+    def __init__(self, window: Window, geometry: Geometry) -> None:
+        self._geometry = geometry
+        self._source = window.source
+        self._component = window.component
+        self._is_plain = window.component.is_whole(window.source.dtype)
+
+        items = len(window.component.item_shape)
+        hidden = tuple(axis for axis in range(len(window.corner)) if axis not in window.shown)
+        # The transposition from the source's axes to the dataset's, with the hidden ones last.
+        self._order = (*range(items), *(items + axis for axis in window.shown + hidden))
+        self._whole_items = (slice(None),) * items
+        self._drop_hidden: Any = (..., *(0,) * len(hidden))
+        self._add_hidden: Any = (..., *(None,) * len(hidden))
+
+    def convert(self, cell: Cell, voxels: NDArray[Any]) -> NDArray[Any]:
+        """The direct path: no copy at all if the decoder's output already has the right order."""
+        shape = self._geometry.shape_of(cell)
+        values = self._extract(voxels).transpose(self._order)[self._drop_hidden]
+        if values.shape != shape and (values := values[tuple(map(slice, shape))]).shape != shape:
+            raise SourceError(f"decodes to the shape {list(values.shape)}, but its cell has {list(shape)}")
+        return compact(np.asfortranarray(values, self._component.dtype))
+
+    def assemble(
+        self, cell: Cell, sources: Sequence[Found], decoded: Iterable[tuple[int, NDArray[Any]]]
+    ) -> NDArray[Any]:
+        """`decoded` gives each source's position in `sources` with its voxels, in any order."""
+        geometry, source = self._geometry, self._source
+        box = geometry.voxels_of(cell)
+        data = box.intersect(geometry.data)
+        is_covered = data == box and len(sources) == data.cells(source.chunk_shape).size
+        chunk = (np.empty if is_covered else np.zeros)(geometry.shape_of(cell), self._component.dtype, order="F")
+        canvas = chunk[self._add_hidden].transpose(np.argsort(self._order))  # the same memory, with the source's axes
+        if source.fill is not None and not is_covered:
+            item = np.frombuffer(source.fill, source.dtype).reshape((1,) * len(source.shape))
+            canvas[self._whole_items + data.slices(box.start)] = self._extract(item)
+
+        cuts = geometry.cuts(box)
+        for position, voxels in decoded:
+            source_cell, version = sources[position]
+            part, target = zip(*map(operator.getitem, cuts, source_cell), strict=True)
+            values, place = self._extract(voxels[part]), canvas[self._whole_items + target]
+            if values.shape != place.shape:  # NumPy would broadcast an axis of length 1
+                raise SourceError(
+                    f"decodes to the shape {list(voxels.shape)}, which is too small", source.where(version)
+                )
+            _copy(values, place)
+        return chunk
+
+    def _extract(self, voxels: NDArray[Any]) -> NDArray[Any]:
+        return voxels if self._is_plain else self._component.extract(voxels, self._source.dtype)
+
+
+def _copy(values: NDArray[Any], place: NDArray[Any]) -> None:
+    if values.dtype == place.dtype and values.strides[0] == place.strides[0] == values.itemsize:
+        row = np.dtype((np.void, len(values) * values.itemsize))  # NumPy is slow over many short rows, but not items
+        place.T.view(row)[...] = values.T.view(row)
+    else:
+        place[...] = values

@@ -1,0 +1,203 @@
+"""An array as it is shown: which of its chunks exist, and what they hold. `Geometry` defines the words."""
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkfs.engine.budget import UNCOUNTED_BYTES
+from chunkfs.engine.chunks import Found
+from chunkfs.engine.engine import Engine
+from chunkfs.engine.loading import fill_cache, shared_chunks
+from chunkfs.errors import SourceError, UnlistableError, as_source_error
+from chunkfs.grid import Box, Cell, Vector
+from chunkfs.images.assembly import Assembler
+from chunkfs.images.geometry import Geometry
+from chunkfs.images.window import Window
+
+Sources = Sequence[Found]  # the source chunks under a cell
+
+# Up to this many source cells, asking for each is cheaper than walking the files.
+_MOST_TO_PROBE = 4096
+_BATCH = 256
+_FETCH_BYTES = 8 << 20
+
+
+class Dataset:
+    """Thread-safe. Chunks are cropped at the edges, with the first axis fastest. They are shared: do not change them.
+
+    With `declares_fill`, a chunk that holds only the source's fill value may be absent, and `fill_value` says so.
+    """
+
+    def __init__(self, window: Window, engine: Engine, *, declares_fill: bool = False) -> None:
+        self.window, self.engine, self.source = window, engine, window.source
+        self.shape, self.chunk_shape, self.dtype = window.shape, window.chunk_shape, window.component.dtype
+        self.geometry = geometry = Geometry(window)
+        self.grid = geometry.grid
+        self.identity = engine.identity(window)
+        self.is_remote = self.source.is_remote
+        self.chunk_bytes = math.prod(self.chunk_shape) * self.dtype.itemsize
+        self.cached_bytes = max(self.chunk_bytes, self.source.chunk_bytes)
+
+        item = np.frombuffer(self.source.fill or bytes(self.source.dtype.itemsize), self.source.dtype)
+        self.blank: np.generic = window.component.extract(item, self.source.dtype).astype(self.dtype).flat[0]
+        # One value cannot stand for both the fill and the zeros around the data.
+        is_declared = declares_fill and window.in_dataset(window.data) == Box.of(self.shape)
+        self._declares_fill = declares_fill
+        self._shows_fill = self.source.fill is not None and not (is_declared and not window.component.item_shape)
+        self.fill_value: np.generic = self.dtype.type(0) if self._shows_fill else self.blank  # of absent chunks
+        self._assembler = Assembler(window, geometry)
+        self._is_one_to_one = geometry.is_direct and not geometry.shares_sources
+
+    def with_chunks(self, chunk_shape: Vector) -> "Dataset":
+        return Dataset(self.window.with_chunks(chunk_shape), self.engine, declares_fill=self._declares_fill)
+
+    def find(self, cell: Cell) -> Sources | None:
+        """None if the cell is provably absent. Reads at most indexes, and raises if that does not decide it."""
+        geometry = self.geometry
+        if not geometry.is_direct:
+            sources = self.source.find_all(geometry.source_cells(Box.at(cell)))
+        elif (only := geometry.only_source_cell(cell)) is not None and (version := self.source.find(only)) is not None:
+            return [(only, version)]
+        else:
+            sources = []
+        return sources if sources or (self._shows_fill and geometry.source_cells(Box.at(cell)).size) else None
+
+    def key(self, cell: Cell, sources: Sources) -> Hashable:
+        """Identifies the chunk's content."""
+        return self.identity, cell, hash(tuple(sources))
+
+    def mtime(self, sources: Sources, default: float) -> float:
+        return max([self.source.mtime(version) for _, version in sources], default=default)
+
+    def cost(self, sources: Sources) -> int:
+        """What to take from the budget before `load` or `build`."""
+        if self.geometry.shares_sources and self.source.chunk_bytes > UNCOUNTED_BYTES:
+            sources = [chunk for chunk in sources if (self.source.identity, *chunk) not in self.engine.cache]
+        return self.chunk_bytes + self.source.working_bytes(len(sources))
+
+    def load(self, cell: Cell, sources: Sources) -> NDArray[Any]:
+        """Through the cache."""
+        return self.engine.cache.get(self.key(cell, sources), self.build, cell, sources)
+
+    def build(self, cell: Cell, sources: Sources) -> NDArray[Any]:
+        try:
+            if self._is_one_to_one and sources:
+                return self._assembler.convert(cell, self.source.read(*sources[0]))
+            # A traceback would keep the generator alive, and with it the reservations that others wait for.
+            with contextlib.closing(self._source_voxels(sources)) as decoded:
+                return self._assembler.assemble(cell, sources, decoded)
+        except Exception as error:
+            where = self.source.where(sources[0][1]) if sources else None
+            raise as_source_error(error, where or f"cell {list(cell)}")  # noqa: B904
+
+    def sweep(self, chunks: Sequence[tuple[Cell, Sources]]) -> Generator[tuple[Cell, NDArray[Any]], None, None]:
+        """Each chunk in turn, for one who reads it once. Its memory counts against the budget until the next."""
+        step = max(1, _FETCH_BYTES // self.chunk_bytes)
+        for position, (cell, sources) in enumerate(chunks):
+            if self.is_remote and position % step == 0:  # a request for each chunk in turn would leave the CPUs idle
+                with contextlib.suppress(SourceError):  # met again when the damaged chunk's turn comes
+                    self.preload([cell for cell, _ in chunks[position : position + step]])
+            with self.engine.budget.take(self.cost(sources)):
+                preloaded = self.engine.cache.pop(self.key(cell, sources))
+                yield cell, (self.build(cell, sources) if preloaded is None else preloaded)
+
+    def preload(self, cells: Sequence[Cell]) -> None:
+        """Bring chunks into the cache, if there is memory to spare."""
+        found = zip(cells, self.source.map(self.find, cells), strict=True)
+        chunks = [(cell, sources) for cell, sources in found if sources]
+        groups = [[chunk] for chunk in chunks]
+        if self._is_one_to_one:
+            neighbours = self.source.neighbours([sources[0] for _, sources in chunks])
+            groups = [[chunks[position] for position in positions] for positions in neighbours]
+        list(self.source.map(self._preload, groups))
+
+    def scan(self, cells: Box | None = None) -> Iterator[list[Cell] | SourceError]:
+        """The cells that exist, each once, in batches that follow the source's files; see `Volume.scan`."""
+        geometry, cells = self.geometry, cells or self.grid
+        if self._shows_fill:
+            yield from _batches(geometry.cells_over(geometry.data).intersect(cells).points())
+            return
+        # A cell comes with the first source cell under it. Remembering those already given would take unbounded memory.
+        first_source = functools.lru_cache(maxsize=_MOST_TO_PROBE)(self._first_source)
+        for batch in self.scan_sources(cells):
+            if isinstance(batch, SourceError):
+                yield batch
+                continue
+            yield from _batches(
+                cell
+                for source in batch
+                for cell in geometry.cells_over(self.source.box(source)).intersect(cells).points()
+                if geometry.is_direct or first_source(cell) == source
+            )
+
+    def scan_sources(self, cells: Box | None = None) -> Iterator[list[Cell] | SourceError]:
+        """The stored source cells under `cells`, with those that are in doubt or the errors that hide them."""
+        wanted = self.geometry.source_cells(cells or self.grid)
+        if wanted.size > _MOST_TO_PROBE or (cells in (None, self.grid) and wanted == self.source.grid):
+            with contextlib.suppress(UnlistableError):
+                yield from self.source.scan(wanted)
+                return
+        yield from _batches(itertools.compress(wanted.points(), self.source.map(self._may_be_stored, wanted.points())))
+
+    def indices(self, cells: Box, axis: int) -> Iterable[int]:
+        """Where along `axis` there are cells in the box that exist or are in doubt, ascending."""
+        geometry, every = self.geometry, range(cells.start[axis], cells.stop[axis])
+        if self._shows_fill:
+            filled = geometry.cells_over(geometry.data).intersect(cells)
+            return range(filled.start[axis], filled.stop[axis]) if filled.size else ()
+
+        def may_exist(index: int) -> bool:
+            return self._first_source((*cells.start[:axis], index, *cells.start[axis + 1 :])) is not None
+
+        if cells.size == len(every) and geometry.source_cells(cells).size <= _MOST_TO_PROBE:
+            return list(itertools.compress(every, self.source.map(may_exist, every)))
+        found: set[int] = set()
+        for batch in self.scan_sources(cells):
+            if isinstance(batch, SourceError):  # it does not say which cells it hides, and those must be listed
+                return list(filter(may_exist, every)) if cells.size == len(every) else every
+            for source in batch:
+                over = geometry.cells_over(self.source.box(source)).intersect(cells)
+                found.update(range(over.start[axis], over.stop[axis]))
+        return sorted(found)
+
+    def _preload(self, chunks: Sequence[tuple[Cell, Sources]]) -> None:
+        """Each chunk is reserved only as its own read begins, so that a stall holds up few."""
+        lease = self.engine.budget.take_if_spare(sum(self.cost(sources) for _, sources in chunks))
+        if lease is None:
+            return
+
+        def build(positions: list[int]) -> Iterator[tuple[int, NDArray[Any]]]:
+            if not self._is_one_to_one:
+                return ((index, self.build(*chunks[position])) for index, position in enumerate(positions))
+            decoded = self.source.read_many([chunks[position][1][0] for position in positions])
+            return ((at, self._assembler.convert(chunks[positions[at]][0], voxels)) for at, voxels in decoded)
+
+        with lease:
+            for _ in fill_cache(self.engine.cache, [self.key(*chunk) for chunk in chunks], build):
+                pass
+
+    def _first_source(self, cell: Cell) -> Cell | None:
+        return next(filter(self._may_be_stored, self.geometry.source_cells(Box.at(cell)).points()), None)
+
+    def _may_be_stored(self, source: Cell) -> bool:
+        try:
+            return self.source.find(source) is not None
+        except SourceError:
+            return True
+
+    def _source_voxels(self, sources: Sources) -> Generator[tuple[int, NDArray[Any]], None, None]:
+        if self.geometry.shares_sources:
+            yield from shared_chunks(self.engine.cache, self.source, sources)
+        else:  # so they are not worth keeping
+            yield from self.source.read_many(sources)
+
+
+def _batches(cells: Iterator[Cell]) -> Iterator[list[Cell]]:
+    while batch := list(itertools.islice(cells, _BATCH)):
+        yield batch

@@ -1,0 +1,85 @@
+"""The arithmetic between a dataset's grid and its source's. No I/O.
+
+"Cell" alone means a cell of the dataset, with the dataset's axes. The source's are "source cells", and they and all
+boxes of voxels have the source's axes and indices.
+"""
+
+import operator
+
+from chunkfs.grid import Box, Cell, Vector, add, cell_box, grid_shape, negate
+from chunkfs.images.window import Window
+
+Cuts = dict[int, tuple[slice, slice]]
+
+
+class Geometry:
+    def __init__(self, window: Window) -> None:
+        self._window = window
+        self._step = step = window.source.chunk_shape
+        self._span = add(window.voxels.stop, negate(window.corner))
+        self._whole_cells = tuple(map(operator.floordiv, window.shape, window.chunk_shape))
+        self._item_axes = len(window.component.item_shape)  # they lead the dataset's axes, and are one cell long
+
+        self.grid = Box.of(grid_shape(window.shape, window.chunk_shape))
+        self.data = window.data
+        self._data_cells = self.cells_over(self.data)
+        self._corner_cell = tuple(map(operator.floordiv, window.corner, step))
+
+        is_on_grid = all(window.corner[axis] % step[axis] == 0 for axis in window.shown)
+        # Each cell is one source cell or nothing, and none needs padding.
+        self.is_direct = (
+            is_on_grid
+            and window.pick(window.block) == window.pick(step)
+            and self.data == window.voxels
+            and all(self.data.start[axis] % step[axis] == 0 for axis in window.shown)
+        )
+        # Some source chunk serves several cells, or other channels or fields too.
+        self.shares_sources = (
+            not is_on_grid or any(map(operator.mod, window.block, step)) or bool(window.component.steps)
+        )
+
+    def shape_of(self, cell: Cell) -> Vector:
+        block = self._window.chunk_shape
+        if all(map(operator.lt, cell, self._whole_cells)):
+            return block
+        return cell_box(cell, block, self._window.shape).shape
+
+    def voxels_of(self, cell: Cell) -> Box:
+        index = [0] * len(self._span)
+        for axis, value in zip(self._window.shown, cell[self._item_axes :], strict=True):
+            index[axis] = value
+        return cell_box(tuple(index), self._window.block, self._span).shift(self._window.corner)
+
+    def only_source_cell(self, cell: Cell) -> Cell | None:
+        """A quicker `source_cells`, if `is_direct`."""
+        if any(map(operator.lt, cell, self._data_cells.start)):
+            return None
+        source = list(self._corner_cell)
+        for axis, index in zip(self._window.shown, cell[self._item_axes :], strict=True):
+            source[axis] += index
+        return tuple(source)
+
+    def source_cells(self, cells: Box) -> Box:
+        if not cells.size:
+            return Box.of((0,) * len(self._span))
+        last = tuple([stop - 1 for stop in cells.stop])
+        voxels = Box(self.voxels_of(cells.start).start, self.voxels_of(last).stop)
+        return voxels.intersect(self.data).cells(self._step)
+
+    def cells_over(self, voxels: Box) -> Box:
+        window = self._window
+        start, stop = voxels.intersect(self.data).shift(negate(window.corner)).cells(window.block)
+        return Box((0,) * self._item_axes + window.pick(start), (1,) * self._item_axes + window.pick(stop))
+
+    def cuts(self, voxels: Box) -> list[Cuts]:
+        """For each axis, by the index of a source cell: the part of its chunk to take, and its place in `voxels`."""
+        axes = zip(*voxels.intersect(self.data), voxels.start, self._step, strict=True)
+        return [_cuts(*axis) for axis in axes]
+
+
+def _cuts(start: int, stop: int, corner: int, step: int) -> Cuts:
+    cuts = {}
+    for index in range(start // step, -(-stop // step)):
+        first, last = max(start, index * step), min(stop, (index + 1) * step)
+        cuts[index] = slice(first - index * step, last - index * step), slice(first - corner, last - corner)
+    return cuts

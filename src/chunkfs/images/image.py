@@ -1,0 +1,66 @@
+"""What an image is. Layouts and tools learn it from here, and never from names or from metadata that we wrote."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from chunkfs.formats.nodes import Channel, Level, Related
+from chunkfs.images.calibration import Calibration
+from chunkfs.images.dataset import Dataset
+
+
+@dataclass(frozen=True, kw_only=True)
+class Form:
+    """How a layout wants its images."""
+
+    byte_order: Literal["<", ">"] = "<"
+    channels: str = "axis"  # unless --channels says otherwise
+    outer_axes: str = "tc"  # in this order after x, y, z and any others
+    always_split: str = ""  # axes that become folders, such as t0/, whatever the options
+    keeps_single_channel: bool = False  # as an axis of length 1, when channels are an axis
+    declares_fill: bool = False  # absent chunks can stand for a value other than zero
+    keeps_arrays: bool = True  # a lone array stays one, with its axis order; otherwise it is a pyramid of one level
+    native: str | None = None  # the source format whose own hierarchy and attributes the layout keeps
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageLevel:
+    dataset: Dataset
+    calibration: Calibration
+    stored: Level  # what the source says of it: its format, name, time of change and metadata
+    attributes: Mapping[str, Any] | None = None  # the source's own, if it is an array in the source's hierarchy
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """Where it comes from, and the source's metadata that has no meaning in a layout."""
+        stored, offset = self.stored, self.calibration.voxel_offset
+        return {**stored.metadata, "format": stored.format, "level": stored.name, "voxelOffset": offset}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Image:
+    """Axes are x first, and the same on every level."""
+
+    levels: tuple[ImageLevel, ...]  # finest first
+    is_pyramid: bool = True  # False for a lone array, which is its own only level
+    is_labels: bool = False
+    is_not_labels: bool = False  # the user has said so
+    max_id: int | None = None
+    channels: tuple[Channel, ...] = ()  # none, or one for each
+    related: tuple[Related, ...] = ()
+    attributes: Mapping[str, Any] | None = None  # of the source's own group, if that holds the levels as s0, s1, ...
+    is_recalibrated: bool = False  # options have outdated what the source's own attributes say of its place in space
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def finest(self) -> ImageLevel:
+        return self.levels[0]
+
+    @property
+    def may_be_labels(self) -> bool:
+        """For a guess that is only looked at: no camera gives 64 bits."""
+        return self.is_labels or (self.finest.dataset.dtype.name == "uint64" and not self.is_not_labels)
+
+    @property
+    def mtime(self) -> float:
+        return self.finest.stored.mtime

@@ -1,0 +1,182 @@
+"""From a source's pyramids and arrays, and the view options, to images."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from chunkfs.engine.engine import Engine
+from chunkfs.engine.stored import StoredChunks
+from chunkfs.errors import OptionError
+from chunkfs.formats.nodes import Array, Channel, Level, Pyramid
+from chunkfs.grid import Box, add, negate
+from chunkfs.images.axes import CHANNEL, TIME, axis_names, extent_of, length_of, origin_of, spatial_axes, spread
+from chunkfs.images.calibration import calibrate
+from chunkfs.images.components import Component, components, parse_dtype
+from chunkfs.images.cropping import cropped
+from chunkfs.images.dataset import Dataset
+from chunkfs.images.image import Form, Image, ImageLevel
+from chunkfs.images.window import Window
+from chunkfs.limits import MAX_CHUNK_BYTES
+from chunkfs.options import ViewOptions
+
+
+@dataclass(frozen=True)
+class Planner:
+    options: ViewOptions
+    form: Form
+    engine: Engine
+    # In a folder of many containers, an option only supplies what a container lacks. Given for one, it overrides.
+    is_among_others: bool = False
+    is_only_image: bool = True  # of the source, so that an option about labels must be meant for it
+
+    def components(self, level: Level) -> list[Component]:
+        """The parts of its items, each of which becomes an image."""
+        return components(self._item_dtype(level), self.form.byte_order)
+
+    def split_axes(self, level: Level) -> dict[str, int]:
+        """The axes of a pyramid that become folders, outermost first, with their lengths."""
+        lengths = {name: length_of(level, name) for name in (CHANNEL, TIME) if name in self._split}
+        return {name: length for name, length in lengths.items() if length != 1}
+
+    def pyramid(self, pyramid: Pyramid, component: Component, at: Mapping[str, int]) -> Image:
+        """`at` gives an index along each of `split_axes`."""
+        levels = pyramid.levels
+        if levels[0].units is None and any(levels[0].translation or ()):  # a stated place is worth showing
+            levels = tuple(replace(level, units=("",) * len(level.volume.shape)) for level in levels)
+        planned = tuple(
+            self._level(level, levels[0], self._pyramid_axes(level), self._matching(component, level), at)
+            for level in levels
+        )
+        image = Image(levels=planned, channels=_channels(pyramid, planned[0]), related=pyramid.related)
+        return self._finish(image, pyramid.is_labels, pyramid.max_id)
+
+    def array(self, array: Array, component: Component) -> Image:
+        level = self._level(array.level, array.level, tuple(range(len(array.level.volume.shape))), component, {})
+        image = Image(levels=(replace(level, attributes=array.attributes),), is_pyramid=False)
+        return self._finish(image, array.is_labels, array.max_id)
+
+    def own_pyramid(self, arrays: list[Array], attributes: Mapping[str, Any] | None, max_id: int | None) -> Image:
+        """Of arrays that keep their own axes and attributes, and a group that holds them."""
+        images = [self.array(array, self.components(array.level)[0]) for array in arrays]
+        image = Image(levels=tuple(each.finest for each in images), attributes=attributes or {})
+        known = arrays[0].max_id if max_id is None else max_id
+        return self._finish(image, known is not None or arrays[0].is_labels, known)
+
+    @property
+    def is_recalibrating(self) -> bool:
+        options = self.options
+        return bool(options.crop or options.resolution or options.unit is not None or options.dialect != "all")
+
+    @property
+    def _split(self) -> set[str]:
+        is_split = (self.options.channels or self.form.channels) == "split"
+        return {*self.form.always_split, *CHANNEL * is_split}
+
+    def _pyramid_axes(self, level: Level) -> tuple[int, ...]:
+        names, shape = axis_names(level), extent_of(level).shape
+        needless = {(TIME, 1)} if self.form.keeps_single_channel else {(TIME, 1), (CHANNEL, 1)}
+        kept = [
+            axis for axis, name in enumerate(names) if name not in self._split and (name, shape[axis]) not in needless
+        ]
+        order = {name: place for place, name in enumerate(("x", "y", "z", "any other", *self.form.outer_axes))}
+        return tuple(sorted(kept, key=lambda axis: order.get(names[axis], 3))) or (0,)
+
+    def _level(
+        self, level: Level, finest: Level, shown: tuple[int, ...], component: Component, at: Mapping[str, int]
+    ) -> ImageLevel:
+        window = self._window(level, finest, shown, component)
+        for name, index in at.items():
+            window = window.at(axis_names(level).index(name), index)
+        return ImageLevel(
+            dataset=Dataset(window, self.engine, declares_fill=self.form.declares_fill),
+            calibration=calibrate(level, finest, window, self.options, override=not self.is_among_others),
+            stored=level,
+        )
+
+    def _window(self, level: Level, finest: Level, shown: tuple[int, ...], component: Component) -> Window:
+        options, from_origin = self.options, negate(origin_of(level))
+        start, stop = cropped(level, finest, shown, options.crop)
+        voxels = Box(start, tuple(stop[axis] if axis in shown else start[axis] + 1 for axis in range(len(start))))
+        corner = start
+        if options.origin == "zero":
+            if min(at := [start[axis] for axis in shown]) < 0:
+                raise OptionError(f"--origin zero needs coordinates of 0 or more, but {level.name} starts at {at}")
+            corner = tuple(0 if axis in shown else at for axis, at in enumerate(start))
+
+        asked: dict[int, int] = {}
+        if isinstance(options.block_size, tuple) and len(options.block_size) == 1:
+            asked = dict.fromkeys(spatial_axes(level, shown) or shown, options.block_size[0])
+        elif isinstance(options.block_size, tuple):
+            asked = spread("--block-size", options.block_size, level, shown)
+        volume = level.volume
+        block = tuple(asked.get(axis, size) if axis in shown else 1 for axis, size in enumerate(volume.chunk_shape))
+        if volume.preferred_order != self.form.byte_order:
+            volume = replace(volume, preferred_order=self.form.byte_order)
+        source = StoredChunks(volume, self.engine)
+        window = Window(source, component, shown, voxels.shift(from_origin), add(corner, from_origin), block)
+        if (size := math.prod(window.chunk_shape) * component.dtype.itemsize) >= MAX_CHUNK_BYTES:
+            raise OptionError(
+                f"a chunk of {list(window.chunk_shape)} {component.dtype.name} voxels takes {size:,} bytes, "
+                "but the limit is 2 GiB; choose a smaller --block-size"
+            )
+        return window
+
+    def _item_dtype(self, level: Level) -> np.dtype[Any]:
+        stored = level.volume.dtype
+        if self.options.dtype is None or (self.is_among_others and level.type_doubt is None):
+            return stored
+        asked = parse_dtype(self.options.dtype)
+        if asked.itemsize != stored.itemsize:
+            raise OptionError(
+                f"--dtype {asked} has {asked.itemsize}-byte items, but these have {stored.itemsize} bytes"
+            )
+        if level.type_doubt is None and asked.newbyteorder("=") != stored.newbyteorder("="):
+            raise OptionError(f"--dtype is for sources that record no type, but this one records {stored.name}")
+        return asked if level.type_doubt else stored
+
+    def _matching(self, component: Component, level: Level) -> Component:
+        """The same part of another level's items, which may be stored in another byte order."""
+        return next((part for part in self.components(level) if part.steps == component.steps), component)
+
+    def _finish(self, image: Image, recorded: bool | None, known_id: int | None) -> Image:
+        """`recorded` is whether the source says that these are labels, or None if it does not say."""
+        options, stored, dtype = self.options, image.finest.stored, image.finest.dataset.dtype
+        warnings = []
+        if stored.type_doubt and options.dtype is None and stored.volume.grid.size:
+            kind = stored.volume.dtype
+            shown = kind.name if kind.kind in "ui" else f"items of {kind.itemsize} bytes"
+            warnings.append(f"{stored.type_doubt}, so it is shown as {shown}; pass --dtype if you know its type")
+        if options.resolution and options.unit is None and image.is_pyramid and not any(stored.units or ()):
+            warnings.append("--resolution has no unit; give it with --unit")
+
+        is_labels, given_id = bool(recorded), options.max_id
+        if options.labels is not None and (recorded is None or self.is_only_image):
+            is_labels = options.labels and dtype.kind in "ui"
+        elif given_id is not None and dtype.kind in "ui":
+            # Narrow types are what cameras give, so they need more than a --max-id that may be meant for a neighbour.
+            is_labels |= dtype.itemsize >= 4 or (self.is_only_image and (recorded is None or stored.units is None))
+        if is_labels and given_id is not None and dtype.kind in "ui" and given_id > np.iinfo(dtype).max:
+            warnings.append(f"--max-id {given_id} is not applied, since {dtype.name} cannot hold it")
+            is_labels, given_id = bool(recorded or options.labels), None
+        # Never lower than the source's own: Paintera hands out new ids from there.
+        max_id = max((value for value in (known_id, given_id) if value is not None and is_labels), default=None)
+        image = replace(image, is_not_labels=options.labels is False)
+        return replace(
+            image, is_labels=is_labels, max_id=max_id, is_recalibrated=self.is_recalibrating, warnings=tuple(warnings)
+        )
+
+
+def _channels(pyramid: Pyramid, finest: ImageLevel) -> tuple[Channel, ...]:
+    """Those that are shown: one if channels are split, and fewer than all if they are cropped."""
+    names, window = axis_names(finest.stored), finest.dataset.window
+    if len(pyramid.channels) != length_of(finest.stored, CHANNEL):
+        return ()
+    if CHANNEL not in names:
+        return pyramid.channels
+    axis = names.index(CHANNEL)
+    first = extent_of(finest.stored).start[axis] - origin_of(finest.stored)[axis]
+    start, stop = window.voxels.start[axis], window.voxels.stop[axis]
+    return (Channel(),) * (start - window.corner[axis]) + pyramid.channels[start - first : stop - first]

@@ -1,0 +1,54 @@
+"""Reading any strided box of a dataset into a NumPy array."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkfs.images.dataset import Dataset
+from chunkfs.scheduler import scheduler
+
+_REMOTE_THREADS = 32
+_BATCH_BYTES = 4 << 20
+
+Piece = tuple[int, slice, slice]  # along one axis: a cell's index, the part of its chunk, and where that goes
+
+
+def read_region(dataset: Dataset, ranges: Sequence[range]) -> NDArray[Any]:
+    """The voxels at ascending `ranges`, one for each axis. Only chunks that hold one of them are read."""
+    result = np.zeros([len(each) for each in ranges], dataset.dtype.newbyteorder("="), order="F")
+    is_filled = any(dataset.fill_value.tobytes())
+
+    def paste(pieces: tuple[Piece, ...]) -> None:
+        cell, source, target = zip(*pieces, strict=True)
+        if (sources := dataset.find(cell)) is not None:
+            with dataset.engine.budget.take(dataset.cost(sources)):
+                result[target] = dataset.load(cell, sources)[source]
+        elif is_filled:
+            result[target] = dataset.fill_value
+
+    def paste_all(batch: list[tuple[Piece, ...]]) -> None:
+        for pieces in batch:
+            paste(pieces)
+
+    axes = list(map(_pieces, ranges, dataset.chunk_shape))
+    work, width = itertools.product(*axes), _REMOTE_THREADS if dataset.is_remote else dataset.engine.threads
+    # Handing a small chunk to another thread costs more than decoding it.
+    share = 1 if dataset.is_remote else min(_BATCH_BYTES // dataset.chunk_bytes, math.prod(map(len, axes)) // width)
+    for _ in scheduler.map(paste_all, iter(lambda: list(itertools.islice(work, max(1, share))), []), width):
+        pass
+    return result
+
+
+def _pieces(indices: range, block: int) -> list[Piece]:
+    pieces, done = [], 0
+    while done < len(indices):
+        index, within = divmod(indices[done], block)
+        count = min(len(range(within, block, indices.step)), len(indices) - done)
+        source = slice(within, within + (count - 1) * indices.step + 1, indices.step)
+        pieces.append((index, source, slice(done, done + count)))
+        done += count
+    return pieces

@@ -1,0 +1,57 @@
+"""The Layout interface: how groups and images become folders and files."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+
+from chunkfs.codecs.writing import Compression
+from chunkfs.errors import OptionError
+from chunkfs.formats.nodes import Group
+from chunkfs.images.image import Form, Image
+from chunkfs.layouts.entries import Documents, FolderEntry
+from chunkfs.options import ExportOptions, ViewOptions
+
+
+class Layout(ABC):
+    """What a layout cannot hold raises OptionError with the reason. In a folder, that spoils only the one container."""
+
+    form: Form
+    # The names of its metadata files. A group's own files of these names would mislead readers, and are left out.
+    reserved: frozenset[str]
+    has_shards = False
+    consolidates = False
+    shows_related = False  # whether an image's folder holds its meshes, skeletons and segment properties
+
+    def __init__(self, options: ViewOptions, export: ExportOptions | None, compressions: Collection[str]) -> None:
+        """`compressions` are those that an export may use, the default first."""
+        self.options = options
+        self.name = options.layout
+        name = "raw" if export is None else export.compression or next(iter(compressions))
+        if name not in compressions:
+            raise OptionError(f"--layout {self.name} takes the --compression {', '.join(compressions)}, not {name}")
+        self.compression = Compression.of(name, export.level if export else None)
+        self.shard_size = export.shard_size if export else None
+        if self.shard_size and not self.has_shards:
+            raise OptionError("--shard-size needs --layout zarr3")
+
+    @abstractmethod
+    def image(self, image: Image, name: str) -> FolderEntry:
+        """The folder called `name` that shows a pyramid, or a lone array."""
+
+    @abstractmethod
+    def group(self, group: Group | None) -> Documents:
+        """The metadata of a folder on the way to images. `group` is None for one that only holds channels or fields."""
+
+    def opaque_array(self, group: Group) -> Documents:
+        """The metadata of an array whose items are not numbers, and whose files can only pass through."""
+        raise OptionError(
+            f"--layout {self.name} cannot hold this array, whose items vary in length, as in a label multiset;"
+            " use --layout n5"
+        )
+
+    def as_root(self, documents: Documents) -> Documents:
+        """The metadata of the folder that readers open first."""
+        return documents
+
+    def consolidate(self, documents: Documents, below: Mapping[str, Documents]) -> Documents:
+        """A group's metadata, with a copy of that of every folder below it. Called only if `consolidates`."""
+        return documents

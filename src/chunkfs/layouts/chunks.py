@@ -1,0 +1,190 @@
+"""A dataset as folders and chunk files, whatever the layout calls them and puts in them."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+from numpy.typing import NDArray
+
+from chunkfs.codecs import Bytes
+from chunkfs.engine.budget import UNCOUNTED_BYTES, Lease
+from chunkfs.errors import SourceError
+from chunkfs.grid import Cell
+from chunkfs.images.dataset import Dataset, Sources
+from chunkfs.images.image import ImageLevel
+from chunkfs.layouts.entries import Content, Documents, Entry, FailingFile, FileEntry, FolderEntry
+from chunkfs.layouts.names import Names, Steps
+from chunkfs.storage import Child
+
+Observer = Callable[[NDArray[Any]], None]  # is shown all voxels as they pass
+
+
+class StoredFiles(ABC):
+    """The files that an export writes for a level: one for each cell of `dataset` that exists."""
+
+    def __init__(self, level: ImageLevel, names: Names, dataset: Dataset | None = None) -> None:
+        """`dataset` is the level's own, unless a file holds more or less than one of its chunks."""
+        self.level, self.names, self.dataset = level, names, dataset or level.dataset
+
+    def find(self, cell: Cell) -> Sources | None:
+        """None if there is no such file."""
+        return self.dataset.find(cell)
+
+    def scan(self) -> Iterator[list[Cell] | SourceError]:
+        return self.dataset.scan()
+
+    @abstractmethod
+    def chunks_in(self, cell: Cell, sources: Sources) -> Iterator[tuple[Cell, NDArray[Any]]]:
+        """The voxels that one file holds."""
+
+    @abstractmethod
+    def stored(
+        self, files: Sequence[tuple[Cell, Sources]], observe: Observer
+    ) -> Iterator[tuple[Cell, Iterable[Bytes]]]:
+        """Each file with its bytes, which must be used up before the next is asked for."""
+
+
+class ChunkFiles(StoredFiles):
+    """Files that each hold one chunk, which a mount can show."""
+
+    @abstractmethod
+    def size(self, cell: Cell) -> int:
+        """Of the uncompressed file."""
+
+    @abstractmethod
+    def parts(self, cell: Cell, voxels: NDArray[Any]) -> Sequence[Bytes]:
+        """The uncompressed file, in pieces."""
+
+    @abstractmethod
+    def compressed(self, cell: Cell, voxels: NDArray[Any]) -> Sequence[Bytes]:
+        """The file as an export stores it."""
+
+    def chunks_in(self, cell: Cell, sources: Sources) -> Iterator[tuple[Cell, NDArray[Any]]]:
+        return self.dataset.sweep([(cell, sources)])
+
+    def stored(
+        self, files: Sequence[tuple[Cell, Sources]], observe: Observer
+    ) -> Iterator[tuple[Cell, Iterable[Bytes]]]:
+        with closing(self.dataset.sweep(files)) as chunks:
+            for cell, voxels in chunks:
+                observe(voxels)
+                yield cell, self.compressed(cell, voxels)
+
+
+def raw_bytes(voxels: NDArray[Any]) -> memoryview:
+    """First axis fastest. A dataset's chunk needs no copy for that."""
+    return voxels.ravel("F").view("u1").data
+
+
+class CellFolder(FolderEntry):
+    """The folder at `steps` below a dataset's top."""
+
+    nbytes = 0
+    may_hold_datasets = False
+
+    def __init__(self, files: ChunkFiles, steps: Steps = ()) -> None:
+        self.mtime = files.level.stored.mtime
+        self.is_vast, self.is_inside_array = files.names.is_vast, bool(steps)
+        self._files = files
+        self._steps = steps
+        self._is_leaf = len(steps) + 1 == files.names.depth
+
+    def children(self) -> Iterable[Child]:
+        return (Child(name, not self._is_leaf) for name in self._files.names.below(self._steps, self._files.dataset))
+
+    def child(self, name: str) -> Entry | None:
+        files, steps = self._files, (*self._steps, name)
+        if not self._is_leaf:
+            return CellFolder(files, steps) if files.names.is_folder(steps) else None
+        if (cell := files.names.cell(steps)) is None:
+            return None
+        try:
+            sources = files.find(cell)
+        except SourceError as error:
+            return FailingFile(error, files.size(cell), self.mtime)
+        return None if sources is None else ChunkFile(files, cell, sources, self.mtime)
+
+
+class DatasetFolder(CellFolder):
+    nbytes = 8192
+
+    def __init__(self, files: ChunkFiles, documents: Documents, stored: StoredFiles | None = None) -> None:
+        super().__init__(files)
+        self.files, self.stored, self.documents = files, stored or files, documents
+        self.format, self.depth = files.level.stored.format, files.names.depth
+
+
+class ChunkFile(FileEntry):
+    __slots__ = ("_cell", "_files", "_sources", "mtime", "nbytes", "size")
+
+    def __init__(self, files: ChunkFiles, cell: Cell, sources: Sources, mtime: float) -> None:
+        self._files, self._cell, self._sources = files, cell, sources
+        self.size, self.mtime = files.size(cell), files.dataset.mtime(sources, mtime)
+        self.nbytes = 400 * len(sources)
+
+    def open(self) -> Content:
+        return ChunkContent(self._files, self._cell, self._sources)
+
+
+class ChunkContent(Content):
+    """Decodes on the first read, not before: the kernel opens a file even to serve it from its own cache."""
+
+    __slots__ = ("_cell", "_files", "_held", "_lock", "_sources", "_ticket", "stamp")
+
+    def __init__(self, files: ChunkFiles, cell: Cell, sources: Sources) -> None:
+        self.stamp = files.dataset.key(cell, sources)
+        self._files, self._cell, self._sources = files, cell, sources
+        self._ticket: int | None = files.dataset.engine.prefetcher.count_open()
+        self._lock = threading.Lock()
+        self._held: tuple[Sequence[Bytes], Lease] | None = None
+
+    def read(self, start: int, stop: int) -> list[Bytes]:
+        pieces: list[Bytes] = []
+        for part in self._parts():
+            if start < len(part) and stop > 0:
+                pieces.append(part[max(start, 0) : stop])
+            start, stop = start - len(part), stop - len(part)
+        return pieces
+
+    def close(self, *, is_copied: bool = False) -> None:
+        if held := self._held:
+            self._held = None
+            held[1].end()
+        if is_copied:
+            self._files.dataset.engine.cache.discard(self.stamp)  # the next chunk can reuse the warm memory
+
+    def _parts(self) -> Sequence[Bytes]:
+        """A large chunk is held while it is read, so that it is decoded once even if the cache has no room for it."""
+        dataset = self._files.dataset
+        with self._lock:
+            if held := self._held:
+                held[1].touch()
+                return held[0]
+            if (cost := dataset.cost(self._sources)) <= UNCOUNTED_BYTES:
+                return self._load()
+            lease = dataset.engine.budget.take(cost)
+            try:
+                parts = self._load()
+            except BaseException:
+                lease.end()
+                raise
+            self._held = parts, lease
+            lease.keep(sum(map(len, parts)), self._drop)
+            return parts
+
+    def _drop(self) -> None:
+        self._held = None
+
+    def _load(self) -> Sequence[Bytes]:
+        dataset, ticket, self._ticket = self._files.dataset, self._ticket, None
+        prefetcher = dataset.engine.prefetcher
+        if ticket is not None:
+            prefetcher.begin_load(dataset, self._cell, ticket)
+        try:
+            voxels = dataset.engine.cache.get(self.stamp, dataset.build, self._cell, self._sources)
+        finally:
+            if ticket is not None:
+                prefetcher.end_load()
+        return self._files.parts(self._cell, voxels)

@@ -1,0 +1,153 @@
+"""What a path in the tree resolves to."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from chunkfs.codecs import Bytes
+from chunkfs.errors import ChunkfsError
+from chunkfs.formats.nodes import Blob, Group, Unopened
+from chunkfs.images.image import Image
+from chunkfs.storage import Child
+
+if TYPE_CHECKING:
+    from chunkfs.layouts.chunks import ChunkFiles, StoredFiles
+
+Documents = Mapping[str, Any]  # a folder's metadata files, by name, as JSON values
+
+
+class Content(ABC):
+    """One version of a file's bytes. Contents of one path with equal stamps hold equal bytes."""
+
+    __slots__ = ()
+    stamp: Hashable
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> list[Bytes]:
+        """The pieces that make up a range within the file."""
+
+    def close(self, *, is_copied: bool = False) -> None:  # noqa: B027
+        """Stop holding decoded data. `is_copied` says that the reader keeps it all, so that our cache need not."""
+
+
+class FileEntry(ABC):
+    __slots__ = ()
+    size: int
+    nbytes: int = 0  # what it keeps in memory, beyond the usual
+    mtime: float
+
+    @abstractmethod
+    def open(self) -> Content:
+        """Reads at most indexes."""
+
+
+class FolderEntry(ABC):
+    mtime: float
+    nbytes: int = 4096  # what keeping it open is taken to cost
+    documents: Documents = MappingProxyType({})
+    warnings: tuple[str, ...] = ()
+    advice: tuple[str, ...] = ()  # warnings that matter only to the programs that read a mount
+
+    # What it is. A folder with none of these is a plain one.
+    format: str | None = None  # of the container that it belongs to
+    error: ChunkfsError | None = None  # why it cannot be opened
+    damage: ChunkfsError | None = None  # why its files, which pass through, are not to be trusted
+    files: "ChunkFiles | None" = None  # the dataset whose top folder it is
+    stored: "StoredFiles | None" = None  # the same, as an export writes it
+    is_inside_array: bool = False
+    opaque_array: Mapping[str, Any] | None = None  # the N5 attributes of an array that passes through as plain files
+
+    depth: int = 0  # for the top folder of either kind of array: how many steps lead to a chunk
+    may_hold_datasets: bool = True
+    is_small: bool = False  # metadata names all its children, so looking through them is cheap
+    is_vast: bool = False  # it may have more children than fit in memory
+
+    _image: Image | None = None
+
+    @property
+    def image(self) -> Image | None:
+        """The pyramid whose levels are its children s0, s1, ..., or the lone array whose top folder it is."""
+        return self._image
+
+    def shows(self, image: Image) -> "FolderEntry":
+        self._image, self.format, self.is_small = image, image.finest.stored.format, True
+        self.warnings += image.warnings
+        self.nbytes += 8192 * len(image.levels)
+        return self
+
+    @abstractmethod
+    def children(self) -> Iterable[Child]: ...
+
+    @abstractmethod
+    def child(self, name: str) -> "Entry | None":
+        """None only if provably absent. Raises ChunkfsError if it cannot even tell a file from a folder."""
+
+
+class UnopenedEntry:
+    """Known to be a folder, which is all that `stat` asks. `open` may raise."""
+
+    def __init__(self, open: Callable[[], FolderEntry], mtime: float) -> None:
+        self.open = open
+        self.mtime = mtime
+
+
+Entry = FileEntry | FolderEntry | UnopenedEntry
+
+
+class PlainFile(FileEntry, Content):
+    __slots__ = ("_read", "mtime", "nbytes", "size", "stamp")
+
+    def __init__(self, blob: Blob) -> None:
+        self.size, self.mtime, self.stamp, self._read = blob.size, blob.mtime, blob.version, blob.read
+        self.nbytes = blob.nbytes
+
+    def open(self) -> Content:
+        return self
+
+    def read(self, start: int, stop: int) -> list[Bytes]:
+        return [self._read(start, stop)]
+
+
+class FailingFile(FileEntry):
+    """Exists, but cannot be opened. Several readers take a failed stat for an empty chunk, so stat succeeds."""
+
+    __slots__ = ("error", "mtime", "size")
+
+    def __init__(self, error: ChunkfsError, size: int, mtime: float) -> None:
+        self.error, self.size, self.mtime = error.detached(), size, mtime
+
+    def open(self) -> Content:
+        raise self.error.detached()
+
+
+class FixedFolder(FolderEntry):
+    is_small = True
+
+    def __init__(self, entries: Mapping[str, Entry], mtime: float, documents: Documents | None = None) -> None:
+        self.mtime, self.documents = mtime, documents or {}
+        self._entries = entries
+
+    def children(self) -> Iterable[Child]:
+        return [Child(name, not isinstance(entry, FileEntry)) for name, entry in self._entries.items()]
+
+    def child(self, name: str) -> Entry | None:
+        return self._entries.get(name)
+
+
+class FilesFolder(FolderEntry):
+    """A group that holds only plain files, and folders of them."""
+
+    may_hold_datasets = False
+
+    def __init__(self, group: Group) -> None:
+        self.mtime, self.format, self.warnings = group.mtime, group.format, group.warnings
+        self._group = group
+
+    def children(self) -> Iterable[Child]:
+        return self._group.children()
+
+    def child(self, name: str) -> Entry | None:
+        node = self._group.child(name)
+        node = node.open() if isinstance(node, Unopened) else node
+        return PlainFile(node) if isinstance(node, Blob) else FilesFolder(node) if isinstance(node, Group) else None

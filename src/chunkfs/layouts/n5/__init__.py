@@ -1,0 +1,102 @@
+"""N5: a folder's metadata is attributes.json, and a chunk is a header followed by big-endian values."""
+
+from dataclasses import replace
+from typing import Any
+
+from chunkfs.formats.nodes import Group
+from chunkfs.images.image import Form, Image, ImageLevel
+from chunkfs.layouts.base import Layout
+from chunkfs.layouts.chunks import DatasetFolder
+from chunkfs.layouts.entries import Documents, FixedFolder, FolderEntry
+from chunkfs.layouts.n5 import attributes as n5
+from chunkfs.layouts.n5.blocks import COMPRESSIONS, Blocks, compression_attribute
+from chunkfs.options import ExportOptions, ViewOptions
+
+ATTRIBUTES = "attributes.json"
+
+_VERSION = "2.0.0"  # Java N5 2.x refuses a later major version
+
+
+class N5Layout(Layout):
+    form = Form(byte_order=">", channels="split", keeps_single_channel=True, native="n5")
+    # BigDataViewer trusts the second over every attributes.json, though it describes the source and not the tree.
+    reserved = frozenset({ATTRIBUTES, "attributes_cache.json"})
+
+    def group(self, group: Group | None) -> Documents:
+        """Even a plain folder has attributes, or zarr would not list it."""
+        return _documents({} if group is None else group.attributes or {})
+
+    def opaque_array(self, group: Group) -> Documents:
+        return self.group(group)
+
+    def as_root(self, documents: Documents) -> Documents:
+        return {**documents, ATTRIBUTES: {**documents.get(ATTRIBUTES, {}), "n5": _VERSION}}
+
+    def image(self, image: Image, name: str) -> FolderEntry:
+        if not image.is_pyramid:
+            return self._dataset(image.finest, self._own_attributes(image, image.finest, name))
+        dialect, calibrations = self.options.dialect, [level.calibration for level in image.levels]
+        if image.attributes is None:
+            attributes = n5.group_attributes(calibrations, dialect)
+            offsets = n5.voxel_offsets(calibrations, calibrations[0].scale, dialect)
+            of_levels = [
+                n5.level_attributes(level.calibration, calibrations[0], dialect, name)
+                | offset
+                | _max_id(image)
+                | _provenance(level)
+                for level, offset in zip(image.levels, offsets, strict=True)
+            ]
+        else:
+            attributes = dict(image.attributes)
+            if image.is_recalibrated:
+                attributes = n5.without_calibration(attributes) | n5.group_attributes(calibrations, dialect)
+            of_levels = [self._own_attributes(image, level, name) for level in image.levels]
+        levels = {f"s{at}": self._dataset(*each) for at, each in enumerate(zip(image.levels, of_levels, strict=True))}
+        folder = FixedFolder(levels, image.mtime, _documents(attributes | _max_id(image)))
+        if image.is_labels and image.max_id is None:
+            folder.advice = ("the labels have no maxId, which Paintera needs; `chunkfs verify` finds it for --max-id",)
+        if image.attributes is None or image.is_recalibrated:
+            folder.warnings = tuple(n5.misplacements(calibrations, dialect, name))
+        return folder
+
+    def _own_attributes(self, image: Image, level: ImageLevel, name: str) -> n5.Attributes:
+        """An array keeps the attributes that the source gives it, as far as they still hold."""
+        attributes, dialect, calibration = dict(level.attributes or {}), self.options.dialect, level.calibration
+        attributes.pop("compressionType", None)
+        if image.is_recalibrated or level.stored.format != "n5":
+            if image.is_pyramid and image.is_recalibrated:
+                placed = n5.level_attributes(calibration, image.finest.calibration, dialect, name)
+            else:
+                placed = n5.array_attributes(calibration, dialect)
+            attributes = n5.without_calibration(attributes) | placed | n5.voxel_offset(calibration, dialect)
+            attributes |= _provenance(level)
+        if isinstance(own := attributes.get("maxId"), int) and image.max_id is not None:
+            image = replace(image, max_id=max(own, image.max_id))
+        return attributes | _max_id(image)
+
+    def _dataset(self, level: ImageLevel, attributes: n5.Attributes) -> DatasetFolder:
+        dataset = level.dataset
+        storage = {
+            "dimensions": dataset.shape,
+            "blockSize": dataset.chunk_shape,
+            "dataType": dataset.dtype.name,
+            "compression": compression_attribute(self.compression),
+        }
+        return DatasetFolder(Blocks(level, self.compression), _documents(attributes | storage))
+
+
+def create(options: ViewOptions, export: ExportOptions | None) -> Layout:
+    return N5Layout(options, export, COMPRESSIONS)
+
+
+def _documents(attributes: Any) -> Documents:
+    """A container within a folder may be opened as a root too, so its version is replaced as well."""
+    return {ATTRIBUTES: {**attributes, "n5": _VERSION} if "n5" in attributes else attributes}
+
+
+def _max_id(image: Image) -> n5.Attributes:
+    return {} if image.max_id is None else {"maxId": image.max_id}
+
+
+def _provenance(level: ImageLevel) -> n5.Attributes:
+    return {"chunkfs": level.provenance}

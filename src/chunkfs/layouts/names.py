@@ -1,0 +1,71 @@
+"""What a layout calls the cells of a dataset."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+from chunkfs.grid import Box, Cell, Vector, parse_index
+from chunkfs.images.dataset import Dataset
+
+Steps = tuple[str, ...]  # of a path below the dataset's top folder
+
+# Above the leaves, folders are listed without asking what they hold, unless there would be more than this.
+_MOST_FOLDERS = 100_000
+
+
+class Names(ABC):
+    depth: int = 1  # how many steps lead to a chunk
+    is_vast: bool = False  # one folder may have more names than fit in memory
+
+    @abstractmethod
+    def path(self, cell: Cell) -> str: ...
+
+    @abstractmethod
+    def cell(self, steps: Steps) -> Cell | None:
+        """None unless the steps are exactly the path of a cell of the grid."""
+
+    @abstractmethod
+    def below(self, steps: Steps, dataset: Dataset) -> Iterable[str]:
+        """The names in a folder. A chunk that is in doubt is among them; a folder may turn out empty."""
+
+    def is_folder(self, steps: Steps) -> bool:
+        return False
+
+
+class NestedNames(Names):
+    """A cell's indices as folders, such as 2/0/1. `axes` are in the order of the steps, which follow `prefix`."""
+
+    def __init__(self, grid: Vector, axes: Iterable[int], prefix: Steps = ()) -> None:
+        self._grid, self._axes, self._prefix = grid, tuple(axes), prefix
+        self.depth = len(prefix) + len(grid)
+
+    def path(self, cell: Cell) -> str:
+        return "/".join([*self._prefix, *(str(cell[axis]) for axis in self._axes)])
+
+    def cell(self, steps: Steps) -> Cell | None:
+        return self._corner(steps) if len(steps) == self.depth else None
+
+    def is_folder(self, steps: Steps) -> bool:
+        return len(steps) < self.depth and self._corner(steps) is not None
+
+    def below(self, steps: Steps, dataset: Dataset) -> Iterable[str]:
+        known, corner = len(steps) - len(self._prefix), self._corner(steps)
+        if known < 0 or corner is None:
+            return self._prefix[len(steps) :][:1]
+        axis, free = self._axes[known], self._axes[known:]
+        if len(free) > 1 and self._grid[axis] <= _MOST_FOLDERS:
+            return map(str, range(self._grid[axis]))
+        stop = tuple(self._grid[each] if each in free else at + 1 for each, at in enumerate(corner))
+        return map(str, dataset.indices(Box(corner, stop), axis))
+
+    def _corner(self, steps: Steps) -> Cell | None:
+        """The first cell at or below `steps`."""
+        skip = len(self._prefix)
+        if skip and steps[:skip] != self._prefix[: len(steps)]:
+            return None
+        cell = [0] * len(self._grid)
+        for axis, name in zip(self._axes, steps[skip:], strict=False):
+            index = parse_index(name)
+            if index is None or index >= self._grid[axis]:
+                return None
+            cell[axis] = index
+        return tuple(cell)

@@ -1,0 +1,68 @@
+"""Zarr 3 with OME-Zarr 0.5, and Zarr 2 with OME-Zarr 0.4. Axes are reversed, so values keep their order."""
+
+from collections.abc import Mapping
+
+from chunkfs.errors import OptionError
+from chunkfs.formats.nodes import Group
+from chunkfs.grid import Vector
+from chunkfs.images.axes import CHANNEL, TIME
+from chunkfs.images.image import Form, Image, ImageLevel
+from chunkfs.layouts.base import Layout
+from chunkfs.layouts.chunks import DatasetFolder
+from chunkfs.layouts.entries import Documents, FixedFolder, FolderEntry
+from chunkfs.layouts.zarr import ome
+from chunkfs.layouts.zarr.attributes import array_attributes, group_attributes
+from chunkfs.layouts.zarr.chunks import Chunks, Shards
+from chunkfs.layouts.zarr.versions import Version, Version2, Version3
+from chunkfs.options import ExportOptions, ViewOptions
+
+
+class ZarrLayout(Layout):
+    form = Form(outer_axes="ct", declares_fill=True)
+    reserved = frozenset({"zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"})
+    consolidates = True
+
+    def __init__(self, options: ViewOptions, export: ExportOptions | None, version: Version) -> None:
+        self.has_shards = version.number == 3
+        super().__init__(options, export, version.compressions)
+        self._version = version
+
+    def group(self, group: Group | None) -> Documents:
+        return self._version.group({} if group is None else group_attributes(group, self._version.ome))
+
+    def image(self, image: Image, name: str) -> FolderEntry:
+        if not image.is_pyramid:
+            return self._array(image, image.finest)
+        levels = {f"s{index}": self._array(image, level) for index, level in enumerate(image.levels)}
+        misfit = ome.misfit(image.finest.calibration.axes)
+        attributes = {} if misfit else ome.image_attributes(image, name, self._version.ome)
+        folder = FixedFolder(levels, image.mtime, self._version.group(attributes))
+        if misfit and len(levels) > 1:
+            folder.warnings = (f"is plain Zarr and no OME-Zarr image, since {misfit}",)
+        return folder
+
+    def consolidate(self, documents: Documents, below: Mapping[str, Documents]) -> Documents:
+        return self._version.consolidate(documents, below)
+
+    def _array(self, image: Image, level: ImageLevel) -> DatasetFolder:
+        version, shard_shape = self._version, self._shard_shape(level)
+        files = Chunks(level, version.prefix, self.compression)
+        attributes = array_attributes(image, level, keeps_own=self.options.origin == "data")
+        documents = version.array(level, attributes, self.compression, shard_shape)
+        return DatasetFolder(files, documents, Shards(files, shard_shape, version.prefix) if shard_shape else None)
+
+    def _shard_shape(self, level: ImageLevel) -> Vector | None:
+        """Rounded up to whole chunks, which differ between levels. Channels and time stay as in a chunk."""
+        if self.shard_size is None:
+            return None
+        names, chunk = level.calibration.axes, level.dataset.chunk_shape
+        spatial = [axis for axis, name in enumerate(names) if name not in (CHANNEL, TIME)]
+        sizes = self.shard_size * len(spatial) if len(self.shard_size) == 1 else self.shard_size
+        if len(sizes) not in (len(names), len(spatial)):
+            raise OptionError(f"--shard-size has {len(sizes)} values, but the data has the axes {','.join(names)}")
+        asked = dict(zip(spatial if len(sizes) == len(spatial) else range(len(names)), sizes, strict=True))
+        return tuple(-(-asked.get(axis, 1) // side) * side for axis, side in enumerate(chunk))
+
+
+def create(options: ViewOptions, export: ExportOptions | None) -> Layout:
+    return ZarrLayout(options, export, Version3() if options.layout == "zarr3" else Version2())

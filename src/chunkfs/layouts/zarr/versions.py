@@ -1,0 +1,122 @@
+"""The metadata files of Zarr 2 and Zarr 3."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from chunkfs.codecs.writing import Compression
+from chunkfs.grid import Vector
+from chunkfs.images.image import ImageLevel
+from chunkfs.layouts.entries import Documents
+from chunkfs.layouts.names import Steps
+
+Attributes = Mapping[str, Any]
+
+
+class Version(ABC):
+    number: int
+    ome: str  # the version of OME-Zarr that goes with it
+    prefix: Steps  # of a chunk's path
+    compressions: tuple[str, ...]  # those that all its readers know, the default first
+
+    @abstractmethod
+    def group(self, attributes: Attributes) -> Documents: ...
+
+    @abstractmethod
+    def array(
+        self, level: ImageLevel, attributes: Attributes, compression: Compression, shard_shape: Vector | None
+    ) -> Documents: ...
+
+    @abstractmethod
+    def consolidate(self, documents: Documents, below: Mapping[str, Documents]) -> Documents: ...
+
+
+class Version3(Version):
+    number, ome, prefix = 3, "0.5", ("c",)
+    compressions = ("zstd", "raw", "gzip", "blosc")
+
+    def group(self, attributes: Attributes) -> Documents:
+        return {"zarr.json": {"zarr_format": 3, "node_type": "group", "attributes": attributes}}
+
+    def array(
+        self, level: ImageLevel, attributes: Attributes, compression: Compression, shard_shape: Vector | None
+    ) -> Documents:
+        dataset = level.dataset
+        little_endian = _named("bytes", endian="little")
+        codecs = [little_endian, *self._compressor(compression, dataset.dtype.itemsize)]
+        if shard_shape:
+            index = {"index_codecs": [little_endian, {"name": "crc32c"}], "index_location": "end"}
+            codecs = [_named("sharding_indexed", chunk_shape=dataset.chunk_shape[::-1], codecs=codecs, **index)]
+        array = {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": dataset.shape[::-1],
+            "data_type": dataset.dtype.name,
+            "chunk_grid": _named("regular", chunk_shape=(shard_shape or dataset.chunk_shape)[::-1]),
+            "chunk_key_encoding": _named("default", separator="/"),
+            "fill_value": _fill(dataset.fill_value),
+            "codecs": codecs,
+            "dimension_names": level.calibration.axes[::-1],
+            "attributes": attributes,
+        }
+        return {"zarr.json": array}
+
+    def consolidate(self, documents: Documents, below: Mapping[str, Documents]) -> Documents:
+        copies = {path: inner["zarr.json"] for path, inner in below.items()}
+        consolidated = {"kind": "inline", "must_understand": False, "metadata": copies}
+        return {"zarr.json": documents["zarr.json"] | {"consolidated_metadata": consolidated}}
+
+    @staticmethod
+    def _compressor(compression: Compression, itemsize: int) -> list[dict[str, Any]]:
+        level = compression.level
+        return {
+            "raw": [],
+            "gzip": [_named("gzip", level=level)],
+            "zstd": [_named("zstd", level=level, checksum=False)],
+            "blosc": [_named("blosc", cname="lz4", clevel=level, shuffle="shuffle", typesize=itemsize, blocksize=0)],
+        }[compression.name]
+
+
+class Version2(Version):
+    number, ome, prefix = 2, "0.4", ()
+    compressions = ("zstd", "raw", "gzip", "zlib", "bzip2", "blosc")
+
+    def group(self, attributes: Attributes) -> Documents:
+        return {".zgroup": {"zarr_format": 2}, ".zattrs": attributes}
+
+    def array(
+        self, level: ImageLevel, attributes: Attributes, compression: Compression, shard_shape: Vector | None
+    ) -> Documents:
+        dataset = level.dataset
+        compressor = {
+            "raw": None,
+            "bzip2": {"id": "bz2", "level": compression.level},
+            "blosc": {"id": "blosc", "cname": "lz4", "clevel": compression.level, "shuffle": 1, "blocksize": 0},
+        }.get(compression.name, {"id": compression.name, "level": compression.level})
+        array = {
+            "zarr_format": 2,
+            "shape": dataset.shape[::-1],
+            "chunks": dataset.chunk_shape[::-1],
+            "dtype": dataset.dtype.str,
+            "compressor": compressor,
+            "fill_value": _fill(dataset.fill_value),
+            "order": "C",
+            "filters": None,
+            "dimension_separator": "/",
+        }
+        return {".zarray": array, ".zattrs": {**attributes, "_ARRAY_DIMENSIONS": level.calibration.axes[::-1]}}
+
+    def consolidate(self, documents: Documents, below: Mapping[str, Documents]) -> Documents:
+        copies = {f"{path}/{name}": value for path, inner in below.items() for name, value in inner.items()}
+        return {**documents, ".zmetadata": {"zarr_consolidated_format": 1, "metadata": {**documents, **copies}}}
+
+
+def _named(name: str, **configuration: Any) -> dict[str, Any]:
+    return {"name": name, "configuration": configuration}
+
+
+def _fill(value: np.generic) -> Any:
+    """NaN and the infinities become the strings that Zarr wants when the document is written."""
+    return value.item()

@@ -1,0 +1,148 @@
+"""The course of an export."""
+
+import json
+import logging
+import os
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+
+from chunkfs.errors import SourceChangedError, SourceError, printable
+from chunkfs.layouts.chunks import StoredFiles
+from chunkfs.layouts.entries import FileEntry
+from chunkfs.layouts.n5.blocks import compression_attribute
+from chunkfs.layouts.strict_json import to_json
+from chunkfs.options import ViewOptions
+from chunkfs.storage.urls import redact
+from chunkfs.tools.contents import plain_files
+from chunkfs.tools.export import version1
+from chunkfs.tools.export.destination import ExportError, claim
+from chunkfs.tools.export.inventory import Inventory, signature_of, take_inventory
+from chunkfs.tools.export.writing import Chunks, Files, Job, Tally, write
+from chunkfs.tools.progress import Progress
+from chunkfs.tools.protection import output_path
+from chunkfs.tools.tasks import open_workers, pack, run
+from chunkfs.tree import Tree, join, tidy
+
+log = logging.getLogger("chunkfs")
+
+_FILE_BYTES = 256 << 10  # what a plain file counts for, since asking for its size would cost a request
+
+
+def export(tree: Tree, target: str, top: str, scheduler: str | None) -> Tally:
+    """`tree` was opened with `TreeSpec.export`."""
+    top, tally = tidy(top), Tally()
+    inventory = take_inventory(tree, top)
+    root = output_path(tree, target, inventory.folders)
+    for warning in _warnings(tree, inventory):
+        log.warning("%s", printable(warning))
+
+    identity = _identity(tree, top, inventory)
+    earlier = version1.comparable(identity, json.dumps(compression_attribute(tree.layout.compression)))
+    # In this order, a scheduler that does not answer leaves no trace in DEST.
+    with open_workers(tree, scheduler) as workers, claim(root, identity, earlier) as destination:
+        job = Job(top, destination, frozenset(inventory.labels))
+        if destination.is_resumed:
+            _clear_outdated(tree, job, inventory)
+
+        def plan() -> Iterator[Chunks | Files]:
+            return _plan(job, inventory, workers.task_bytes)
+
+        with Progress("export", lambda: (task.nbytes for task in plan())) as progress:
+            for task, done in run(workers, write, plan()):
+                tally.add(done)
+                progress.advance(task.nbytes)
+
+        inventory = _confirm(tree, top, inventory, tally)
+        for path in inventory.folders:
+            os.makedirs(f"{root}/{job.target(path)}", exist_ok=True)
+        destination.flush()
+        for path, data in reversed(inventory.last_files.items()):  # children first, and the root last of all
+            destination.write(job.target(path), [data])
+        destination.flush()
+    return tally
+
+
+def _identity(tree: Tree, top: str, inventory: Inventory) -> dict[str, str]:
+    options = {name: value for name, value in vars(tree.spec.view).items() if value != getattr(ViewOptions, name)}
+    if options.get("channels") == tree.layout.form.channels:
+        del options["channels"]
+    sources = [os.path.realpath(each) if os.path.isabs(each) else redact(each) for each in tree.spec.sources.values()]
+    return {
+        "source": " and ".join(sources),
+        "path": top or "/",
+        "options": json.dumps(options),
+        "compression": f"{tree.layout.compression.name} {tree.layout.compression.level}",
+        "shard size": str(tree.layout.shard_size),
+        "metadata of the source": inventory.signature,
+    }
+
+
+def _warnings(tree: Tree, inventory: Inventory) -> Iterator[str]:
+    for path, folder in inventory.folders.items():
+        yield from (f"{path or tree.name}: {warning}" for warning in folder.warnings)
+        for store in folder.image.related if folder.image and not tree.layout.shows_related else ():
+            left_out = f"its {store.kind.replace('_', ' ')} ({redact(store.name)}) will be left out"
+            yield f"{path or tree.name}: {left_out}; --layout precomputed keeps that"
+
+
+def _confirm(tree: Tree, top: str, before: Inventory, tally: Tally) -> Inventory:
+    """What vanished before its turn may have seemed empty. Gives the metadata to write, with the largest ids."""
+    tree.refresh()
+    after = take_inventory(tree, top)
+    for path, folder in before.folders.items():
+        now = after.folders.get(path)
+        if (
+            now is None
+            or to_json(now.documents) != to_json(folder.documents)
+            or bool(now.stored) != bool(folder.stored)
+        ):
+            raise SourceChangedError("was changed or removed during the export", path or tree.name)
+    if not tally.largest_ids:
+        return before
+    tree.refresh({before.labels[path]: found for path, found in tally.largest_ids.items()})
+    updated = take_inventory(tree, top).last_files
+    return replace(before, last_files={path: updated[path] for path in before.last_files})
+
+
+def _clear_outdated(tree: Tree, job: Job, inventory: Inventory) -> None:
+    """Make DEST unfinished again, and drop the chunks that the source has lost since the last run."""
+    destination = job.destination
+    for path in inventory.last_files:
+        destination.remove(job.target(path))
+
+    def is_wanted(target: str) -> tuple[str, bool]:
+        path = join(job.top, target)
+        if (found := inventory.chunk_at(path)) is not None and (cell := found[0].names.cell(found[1])) is not None:
+            return target, found[0].find(cell) is not None
+        if isinstance(tree.lookup(path), FileEntry):
+            return target, True
+        if target.rpartition("/")[2] in tree.layout.reserved:
+            return target, False
+        raise ExportError(f"{destination.root}/{target}: is not in the source, or no longer; move it away to resume")
+
+    for target, wanted in tree.map(is_wanted, destination.files()):
+        if not wanted:
+            destination.remove(target)
+
+
+def _plan(job: Job, inventory: Inventory, task_bytes: int) -> Iterator[Chunks | Files]:
+    for path, folder in inventory.folders.items():
+        for found in () if folder.stored else pack(plain_files(folder, folder.documents), _FILE_BYTES, task_bytes):
+            if isinstance(found, SourceError):
+                raise found
+            paths = [file for file in found if join(path, file) not in inventory.last_files]
+            yield Files(job, path, paths, len(paths) * _FILE_BYTES)
+
+    # Channels and fields go into the same tasks, so that their source chunks are decoded once.
+    siblings: dict[Hashable, dict[str, StoredFiles]] = {}
+    for path, files in inventory.datasets():
+        window = files.dataset.window
+        grid = window.shape, window.chunk_shape, window.pick(window.corner)
+        siblings.setdefault((window.source, window.source_cells, grid), {})[path] = files
+    for alike in siblings.values():
+        signatures = {path: signature_of(files) for path, files in alike.items()}
+        size = sum(files.dataset.chunk_bytes for files in alike.values())
+        for cells in pack(next(iter(alike.values())).scan(), size, task_bytes):
+            if isinstance(cells, SourceError):
+                raise cells
+            yield Chunks(job, signatures, cells, len(cells) * size)

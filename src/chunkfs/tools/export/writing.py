@@ -1,0 +1,109 @@
+"""The tasks of an export, which may run in other processes."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from chunkfs.engine.fingerprint import spell_versions
+from chunkfs.errors import SourceChangedError
+from chunkfs.grid import Cell
+from chunkfs.images.dataset import Sources
+from chunkfs.tools.contents import listed_file, pieces
+from chunkfs.tools.export import version1
+from chunkfs.tools.export.destination import Destination
+from chunkfs.tools.export.inventory import signature_of
+from chunkfs.tree import Tree, join
+
+
+@dataclass
+class Tally:
+    chunks: int = 0
+    files: int = 0
+    kept: int = 0  # of those chunks and files, how many an earlier run had written
+    largest_ids: dict[str, int] = field(default_factory=dict)  # by the path of a level
+
+    def add(self, other: "Tally") -> None:
+        self.chunks += other.chunks
+        self.files += other.files
+        self.kept += other.kept
+        for path, found in other.largest_ids.items():
+            self.note_id(path, found)
+
+    def note_id(self, path: str, found: int) -> None:
+        self.largest_ids[path] = max(found, self.largest_ids.get(path, 0))
+
+
+class Job(NamedTuple):
+    top: str  # the path in the tree that becomes the root
+    destination: Destination
+    labels: frozenset[str]  # the levels whose largest id is to be found
+
+    def target(self, path: str) -> str:
+        return path[len(self.top) :].lstrip("/")
+
+
+class Chunks(NamedTuple):
+    job: Job
+    datasets: dict[str, str]  # paths of datasets over the same source chunks, each with its signature
+    cells: list[Cell]
+    nbytes: int
+
+
+class Files(NamedTuple):
+    job: Job
+    folder: str
+    paths: list[str]  # from there
+    nbytes: int
+
+
+def write(tree: Tree, task: Chunks | Files) -> Tally:
+    tally = Tally()
+    if isinstance(task, Files):
+        for path in task.paths:
+            _copy(tree, task, path, tally)
+    else:
+        for path in task.datasets:
+            _write_chunks(tree, task, path, tally)
+    return tally
+
+
+def _copy(tree: Tree, task: Files, path: str, tally: Tally) -> None:
+    entry, target = listed_file(tree.folder(task.folder), path), task.job.target(join(task.folder, path))
+    origin = spell_versions(entry.open().stamp)
+    tally.files += 1
+    if task.job.destination.holds(target, origin):
+        tally.kept += 1
+    else:
+        task.job.destination.write(target, pieces(entry), origin)
+
+
+def _write_chunks(tree: Tree, task: Chunks, path: str, tally: Tally) -> None:
+    job, folder = task.job, tree.folder(path)
+    if folder.error:
+        raise folder.error.detached()
+    if (files := folder.stored) is None or signature_of(files) != task.datasets[path]:
+        raise SourceChangedError("its metadata changed during the export", path or tree.name)
+    signatures = [task.datasets[path], *(version1.signatures(folder) if job.destination.is_from_version_1 else ())]
+
+    def observe(voxels: NDArray[Any]) -> None:
+        if path in job.labels:
+            tally.note_id(path, int(voxels.max()))
+
+    wanted: list[tuple[Cell, Sources]] = []
+    kept: list[tuple[Cell, Sources]] = []
+    places = {}
+    for cell, sources in zip(task.cells, files.dataset.source.map(files.find, task.cells), strict=True):
+        if sources is not None:
+            target = join(job.target(path), files.names.path(cell))
+            origins = [spell_versions(((signature, files.level.stored.mtime), *sources)) for signature in signatures]
+            places[cell] = target, origins[0]
+            is_kept = any(job.destination.holds(target, origin) for origin in origins)
+            (kept if is_kept else wanted).append((cell, sources))
+    for cell, data in files.stored(wanted, observe):
+        job.destination.write(places[cell][0], data, places[cell][1])
+    for cell, sources in kept if path in job.labels else ():
+        for _, voxels in files.chunks_in(cell, sources):
+            observe(voxels)
+    tally.chunks += len(places)
+    tally.kept += len(kept)

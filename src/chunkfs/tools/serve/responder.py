@@ -1,0 +1,206 @@
+"""The answer to each request.
+
+Readers take 404 for an empty chunk, and Neuroglancer also 403 and any answer without CORS headers. So whatever is
+wrong with the source is a 5xx, and every answer to an admitted page carries those headers.
+"""
+
+import hashlib
+import html
+import itertools
+import logging
+import os
+import posixpath
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from http import HTTPStatus
+from urllib.parse import quote
+
+from chunkfs.cache import Cache
+from chunkfs.errors import ChunkfsError, SourceChangedError, UnlistableError, as_source_error, printable
+from chunkfs.layouts.entries import Content, FileEntry
+from chunkfs.storage import Child
+from chunkfs.tools.serve.messages import (
+    TEXT,
+    Request,
+    RequestError,
+    Response,
+    names_tag,
+    parse_path,
+    parse_range,
+    quote_path,
+)
+from chunkfs.tools.serve.policy import Policy
+from chunkfs.tree import Tree, join
+
+log = logging.getLogger(__name__)
+
+_METHODS = "GET, HEAD, OPTIONS"
+_PIECE_BYTES = 320 << 10  # what a client that stops reading keeps in memory; a chunk of 64 x 64 x 64 bytes fits
+_PIECE_NAMES = 10_000
+_CONTENT_TYPES = {".json": "application/json", ".txt": TEXT}  # none that a browser would run
+_ALWAYS = {
+    # The next server on this port may show other voxels under the same paths, so a browser must ask each time.
+    "Cache-Control": "private, no-cache",
+    "Content-Security-Policy": "default-src 'none'; sandbox",
+    "Cross-Origin-Resource-Policy": "same-origin",  # for <script> and <img>, which CORS does not cover
+    "Vary": "Origin",
+    "X-Content-Type-Options": "nosniff",
+}
+_EXPOSED = "Accept-Ranges, Content-Range, ETag"
+
+
+class Responder:
+    """Thread-safe."""
+
+    def __init__(self, tree: Tree, policy: Policy) -> None:
+        self._tree = tree
+        self._policy = policy
+        self._salt = os.urandom(16)  # a stamp is unique only within a process, but an ETag outlives it
+        self._refusals = Cache(64 << 10)
+
+    def answer(self, request: Request) -> Response:
+        """Never raises. `rest` may raise ChunkfsError, and the connection must then be cut."""
+        origin = request.headers.get("origin")
+        is_admitted = origin is None or self._policy.admits_origin(origin)
+        try:
+            if not self._policy.admits_host(host := request.headers.get("host", "")):
+                raise self._refuse(HTTPStatus.MISDIRECTED_REQUEST, f"the host name {host!r}", "--allow-host")
+            if not is_admitted:
+                raise self._refuse(HTTPStatus.FORBIDDEN, f"a page from {origin!r}", "--allow-origin")
+            response = self._by_method(request)
+        except RequestError as error:
+            response = error.response
+        except Exception as error:
+            response = Response.of_text(_status_of(error), self._report(error, request))
+        response.headers |= _ALWAYS
+        if origin is not None and is_admitted:
+            response.headers |= {"Access-Control-Allow-Origin": origin, "Access-Control-Expose-Headers": _EXPOSED}
+        if request.method == "HEAD":
+            response.body, response.rest = b"", None
+        elif response.rest is not None:
+            response.rest = self._reporting(response.rest, request)
+        return response
+
+    def _by_method(self, request: Request) -> Response:
+        if request.method == "OPTIONS":
+            return _preflight(request)
+        if request.method not in ("GET", "HEAD"):
+            raise RequestError(HTTPStatus.METHOD_NOT_ALLOWED, "the tree is read-only", {"Allow": _METHODS})
+        path = parse_path(request.target)
+        try:
+            return self._by_path(request, path)
+        except SourceChangedError:  # nothing has been sent yet, so the new version can still be the answer
+            return self._by_path(request, path)
+
+    def _by_path(self, request: Request, path: str) -> Response:
+        entry = self._tree.lookup(path)
+        wants_folder = request.target.endswith(b"/")
+        if isinstance(entry, FileEntry) and not wants_folder:
+            return self._file(request, path, entry)
+        if entry is not None and not isinstance(entry, FileEntry) and (error := self._tree.folder(path).error):
+            raise error.detached()  # its listing would say that all else is absent
+        if entry is None or isinstance(entry, FileEntry):
+            return Response.of_text(HTTPStatus.NOT_FOUND, "not found")
+        if not wants_folder:  # a listing's links are relative to the slash
+            location = f"./{quote(request.target.rpartition(b'/')[2], safe='%')}/"
+            return Response.of_text(HTTPStatus.FOUND, "this is a folder", {"Location": location})
+        return _listing(path, (self._typed(path, child) for child in self._tree.children(path)))
+
+    def _typed(self, path: str, child: Child) -> Child:
+        """Only a slash tells a reader that a container in a single file is a folder."""
+        if child.is_folder is not None:
+            return child
+        return Child(child.name, not isinstance(self._tree.lookup(join(path, child.name)), FileEntry))
+
+    def _file(self, request: Request, path: str, entry: FileEntry) -> Response:
+        content, asked = entry.open(), request.headers
+        version = os.fsencode(f"{hash(content.stamp)} {entry.size} {path}")
+        tag = f'"{hashlib.blake2b(version, digest_size=12, key=self._salt).hexdigest()}"'
+        if "if-match" in asked and not names_tag(asked["if-match"], tag, weakly=False):
+            raise RequestError(HTTPStatus.PRECONDITION_FAILED, "the file has changed")
+        if "if-none-match" in asked and names_tag(asked["if-none-match"], tag, weakly=True):
+            return Response(HTTPStatus.NOT_MODIFIED, {"ETag": tag})
+
+        kind = _CONTENT_TYPES.get(posixpath.splitext(path)[1], "application/octet-stream")
+        response = Response(HTTPStatus.OK, {"Accept-Ranges": "bytes", "Content-Type": kind, "ETag": tag})
+        wanted = range(entry.size)
+        may_be_partial = request.method == "GET" and "range" in asked and asked.get("if-range", tag) == tag
+        if may_be_partial and (part := parse_range(asked["range"], entry.size)):
+            wanted, response.status = part, HTTPStatus.PARTIAL_CONTENT
+            response.headers["Content-Range"] = f"bytes {part[0]}-{part[-1]}/{entry.size}"
+        response.headers["Content-Length"] = str(len(wanted))
+        if request.method == "GET":
+            pieces = _pieces(content, wanted)
+            response.body = next(pieces, b"")  # decodes the whole chunk, while damage can still be the status
+            if len(wanted) > _PIECE_BYTES:
+                response.rest = pieces
+            else:
+                content.close()
+        return response
+
+    def _reporting(self, pieces: Iterator[bytes], request: Request) -> Iterator[bytes]:
+        try:
+            yield from pieces
+        except Exception as error:
+            raise self._report(error, request) from None
+
+    def _report(self, error: Exception, request: Request) -> ChunkfsError:
+        if not isinstance(error, ChunkfsError):
+            log.debug("unexpected error", exc_info=error)
+            error = as_source_error(error, os.fsdecode(request.target))
+        self._tree.report(error)
+        return error
+
+    def _refuse(self, status: HTTPStatus, who: str, flag: str) -> RequestError:
+        """Also logs it, once, because a browser hides the answer."""
+        cause = f"refused {who}; pass {flag} to admit it"
+        self._refusals.get(hash(cause), log.warning, "%s", printable(cause[:500]))
+        return RequestError(status, cause)
+
+
+def _status_of(error: Exception) -> HTTPStatus:
+    if isinstance(error, SourceChangedError):
+        return HTTPStatus.SERVICE_UNAVAILABLE
+    return HTTPStatus.NOT_IMPLEMENTED if isinstance(error, UnlistableError) else HTTPStatus.INTERNAL_SERVER_ERROR
+
+
+def _preflight(request: Request) -> Response:
+    headers = {
+        "Allow": _METHODS,
+        "Access-Control-Allow-Methods": _METHODS,
+        "Access-Control-Allow-Headers": "*",
+        "Access-Control-Max-Age": "600",
+    }
+    if request.headers.get("access-control-request-private-network") == "true":  # a public page asks for loopback
+        headers["Access-Control-Allow-Private-Network"] = "true"
+    return Response(HTTPStatus.NO_CONTENT, headers)
+
+
+def _pieces(content: Content, wanted: range) -> Iterator[bytes]:
+    with closing(content):
+        for start in wanted[::_PIECE_BYTES]:
+            yield b"".join(content.read(start, min(start + _PIECE_BYTES, wanted.stop)))
+
+
+def _listing(path: str, children: Iterable[Child]) -> Response:
+    """In the form of Python's http.server, which other programs parse. Java's N5 takes every link for a child."""
+    title = f"Directory listing for {_escape(f'/{path}/' if path else '/')}"
+    head = f'<head>\n<meta charset="utf-8">\n<title>{title}</title>\n</head>'
+    top = f'<!DOCTYPE HTML>\n<html lang="en">\n{head}\n<body>\n<h1>{title}</h1>\n<hr>\n<ul>\n'
+    lines = itertools.chain([top], map(_link, children), ["</ul>\n<hr>\n</body>\n</html>\n"])
+    pieces = iter(lambda: "".join(itertools.islice(lines, _PIECE_NAMES)).encode(), b"")
+    response = Response(HTTPStatus.OK, {"Content-Type": "text/html; charset=utf-8"}, next(pieces))
+    if more := next(pieces, b""):  # a folder of meshes can hold millions of names
+        response.body, response.rest = response.body + more, pieces
+    else:
+        response.headers["Content-Length"] = str(len(response.body))
+    return response
+
+
+def _link(child: Child) -> str:
+    name = f"{child.name}/" if child.is_folder else child.name
+    return f'<li><a href="{quote_path(name)}">{_escape(name)}</a></li>\n'
+
+
+def _escape(text: str) -> str:
+    return html.escape(printable(text))

@@ -1,0 +1,217 @@
+"""From the nodes that formats yield to folders. Groups, fields and channels have the same paths in every layout."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+from chunkfs.errors import ChunkfsError
+from chunkfs.formats.nodes import Array, Blob, FixedGroup, Group, Level, Node, Pyramid, Unopened, is_valid_name
+from chunkfs.images.axes import counted_in
+from chunkfs.images.components import Component
+from chunkfs.images.image import Image
+from chunkfs.images.planner import Planner
+from chunkfs.layouts.base import Layout
+from chunkfs.layouts.entries import Documents, Entry, FilesFolder, FixedFolder, FolderEntry, PlainFile, UnopenedEntry
+from chunkfs.storage import Child
+from chunkfs.tree.broken import BrokenFolder
+from chunkfs.tree.folders import JoinedFolder, NumberedFolder
+from chunkfs.tree.history import History
+
+_FEW_FILES = 32
+
+
+def join(*steps: object) -> str:
+    """A path in the tree. The root, "", is no step."""
+    return "/".join(filter(None, map(str, steps)))
+
+
+@dataclass(frozen=True)
+class Builder:
+    layout: Layout
+    planner: Planner
+    history: History
+    largest_ids: Mapping[str, int]  # that have been found in the images at these paths
+    labelled: Level | None = None  # the finest level of the image that these pyramids label
+
+    def entry(self, node: Node, path: str) -> Entry:
+        if isinstance(node, Blob):
+            return PlainFile(node)
+        if isinstance(node, Unopened):
+            return UnopenedEntry(lambda: self.folder(node.open(), path), node.mtime)
+        return self.folder(node, path)
+
+    def folder(self, node: Node, path: str) -> FolderEntry:
+        if isinstance(node, Unopened):
+            return self.folder(node.open(), path)
+        if isinstance(node, Blob):  # a file has just taken a folder's place
+            return FixedFolder({}, node.mtime)
+        if isinstance(node, Group):
+            return self._files(node) if node.holds_only_files else self._group(node, path)
+        if isinstance(node, Array) and self.layout.form.keeps_arrays:
+            folder = self._by_component(
+                node.level, path, lambda part, at: self._image(self.planner.array(_with_id(node), part), at)
+            )
+            folder.warnings += node.warnings
+            return folder
+        return self._pyramid(node if isinstance(node, Pyramid) else _pyramid_of([_with_id(node)]), path)
+
+    def for_members_of(self, group: Group) -> "Builder":
+        is_among_others = self.planner.is_among_others or group.format is None
+        return replace(self, planner=replace(self.planner, is_among_others=is_among_others, is_only_image=False))
+
+    def _files(self, group: Group) -> FolderEntry:
+        folder = FilesFolder(group)
+        if isinstance(dimensions := (group.attributes or {}).get("dimensions"), list):
+            folder.documents = self.layout.opaque_array(group)
+            folder.opaque_array, folder.depth = group.attributes, len(dimensions)
+            if self.planner.is_recalibrating or self.planner.options.block_size:
+                folder.warnings += ("passes through byte for byte, so the view options do not apply to it",)
+        return folder
+
+    def _group(self, group: Group, path: str) -> FolderEntry:
+        """One that holds arrays s0, s1, ... is a pyramid. Looking costs reads, so it waits until it matters."""
+        folder, options = GroupFolder(group, self, path), self.planner.options
+        if self.layout.form.native is None:
+            arrays = numbered_arrays(group)
+            if not arrays or arrays[0].level.format != "n5":  # only N5 has conventions that place such levels
+                return folder
+            pyramid = replace(_pyramid_of(arrays), max_id=_max_id(group.attributes, arrays[0].attributes))
+            folder.hidden |= {f"s{index}" for index in range(len(arrays))}
+            return JoinedFolder(
+                self._pyramid(replace(pyramid, is_labels=pyramid.max_id is not None or None), path), folder
+            )
+        is_changed = (
+            self.planner.is_recalibrating or options.max_id is not None or options.levels or path in self.largest_ids
+        )
+        return JoinedFolder(self._image(folder.image, path), folder) if is_changed and folder.image else folder
+
+    def _pyramid(self, pyramid: Pyramid, path: str) -> FolderEntry:
+        pyramid = self.history.with_the_same_numbers(path, pyramid)
+        if self.labelled is not None:
+            pyramid = replace(pyramid, levels=tuple(counted_in(self.labelled, level) for level in pyramid.levels))
+        finest = pyramid.levels[0]
+        folder = self._by_component(finest, path, partial(self._by_axis, pyramid, {}))
+        folder.warnings += pyramid.warnings
+        if pyramid.beside is not None:
+            folder = JoinedFolder(folder, GroupFolder(pyramid.beside, replace(self, labelled=finest), path))
+        return folder
+
+    def _by_component(self, level: Level, path: str, build: Callable[[Component, str], FolderEntry]) -> FolderEntry:
+        """One folder for a plain type; for a complex or structured one, a group with a folder for each part."""
+
+        def nest(parts: list[Component], depth: int, path: str) -> FolderEntry:
+            if len(parts) == 1 and len(parts[0].path) == depth:
+                return build(parts[0], path)
+            groups = itertools.groupby(parts, lambda part: self._folder_name(part.path[depth]))
+            inner = {step: nest(list(alike), depth + 1, join(path, step)) for step, alike in groups}
+            folder = FixedFolder(inner, level.mtime, self.layout.group(None))
+            folder.format = level.format
+            return folder
+
+        return nest(self.planner.components(level), 0, path)
+
+    def _by_axis(self, pyramid: Pyramid, at: dict[str, int], component: Component, path: str) -> FolderEntry:
+        """c0, c1, ... for the next of the axes that are split."""
+        finest = pyramid.levels[0]
+        name, count = next((axis for axis in self.planner.split_axes(finest).items() if axis[0] not in at), ("", 0))
+        if not name:
+            return self._image(self.planner.pyramid(pyramid, component, at), path)
+
+        def open_one(index: int) -> FolderEntry:
+            return self._by_axis(pyramid, at | {name: index}, component, join(path, f"{name}{index}"))
+
+        open_one(0)  # now, to check the options
+        folder = NumberedFolder(name, count, open_one, finest.mtime)
+        folder.documents, folder.format = self.layout.group(None), finest.format
+        return folder
+
+    def _image(self, image: Image, path: str) -> FolderEntry:
+        if path in self.largest_ids:
+            image = replace(image, max_id=max(self.largest_ids[path], image.max_id or 0))
+        return self.layout.image(image, path.rpartition("/")[2]).shows(image)
+
+    def _folder_name(self, field: str) -> str:
+        """A field may be called anything; a folder may not."""
+        if is_valid_name(field) and field not in self.layout.reserved and "%" not in field:
+            return field
+        encoded = field.encode(errors="surrogatepass")
+        return "".join(chr(byte) if chr(byte).isalnum() and byte < 128 else f"%{byte:02X}" for byte in encoded)
+
+
+def numbered_arrays(group: Group) -> list[Array]:
+    """Its children s0, s1, ..., as far as they are plain arrays with the same axes."""
+    arrays: list[Array] = []
+    try:
+        while True:
+            node = group.child(f"s{len(arrays)}")
+            node = node.open() if isinstance(node, Unopened) else node
+            if not isinstance(node, Array) or node.level.volume.dtype.kind not in "buif":
+                return arrays
+            if arrays and len(node.level.volume.shape) != len(arrays[0].level.volume.shape):
+                return arrays
+            arrays.append(_with_id(node))
+    except ChunkfsError:  # that one says so when it is opened
+        return arrays
+
+
+def _pyramid_of(arrays: list[Array]) -> Pyramid:
+    levels, warnings = tuple(array.level for array in arrays), sum((array.warnings for array in arrays), ())
+    return Pyramid(levels=levels, is_labels=arrays[0].is_labels, max_id=arrays[0].max_id, warnings=warnings)
+
+
+def _with_id(array: Array) -> Array:
+    max_id = _max_id(array.attributes)
+    return array if max_id is None else replace(array, max_id=max_id, is_labels=True)
+
+
+def _max_id(*holders: Mapping[str, Any] | None) -> int | None:
+    return next((value for holder in holders if isinstance(value := (holder or {}).get("maxId"), int)), None)
+
+
+class GroupFolder(FolderEntry):
+    def __init__(self, group: Group, builder: Builder, path: str) -> None:
+        self.mtime, self.format, self.warnings, self.damage = group.mtime, group.format, group.warnings, group.damage
+        self.is_small = isinstance(group, FixedGroup)
+        self.hidden = builder.layout.reserved
+        if self.is_small:
+            taken = [child.name for child in group.children() if child.name in self.hidden]
+            self.warnings += tuple(f"{name!r} is left out, because a metadata file has that name" for name in taken)
+        self._group, self._path = group, path
+        self._planner, self._builder = builder.planner, builder.for_members_of(group)
+
+    @cached_property
+    def documents(self) -> Documents:  # type: ignore[override]
+        group = self._group
+        is_group = not (group.is_unconfirmed or group.damage) and (group.format or self._may_lead_to_a_container())
+        return self._builder.layout.group(group) if is_group else {}
+
+    @cached_property
+    def image(self) -> Image | None:
+        arrays = numbered_arrays(self._group) if self._builder.layout.form.native else []
+        try:
+            max_id = _max_id(self._group.attributes)
+            return self._planner.own_pyramid(arrays, self._group.attributes, max_id) if arrays else None
+        except ChunkfsError:  # the level at fault says so when it is opened
+            return None
+
+    def children(self) -> Iterable[Child]:
+        return [child for child in self._group.children() if child.name not in self.hidden]
+
+    def child(self, name: str) -> Entry | None:
+        try:
+            node = None if name in self.hidden else self._group.child(name)
+            return None if node is None else self._builder.entry(node, join(self._path, name))
+        except Exception as error:
+            return BrokenFolder.of(error, join(self._path, name), self.mtime)
+
+    def _may_lead_to_a_container(self) -> bool:
+        """Readers look only into groups. A plain folder counts as one unless it plainly holds just a few files."""
+        try:
+            children = list(self.children())
+        except ChunkfsError:
+            return True
+        if len(children) > _FEW_FILES or any(child.is_folder for child in children):
+            return True
+        return not all(isinstance(self.child(child.name), PlainFile) for child in children)

@@ -1,0 +1,159 @@
+import collections
+import itertools
+import random
+import threading
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+import chunkfs
+from chunkfs.engine.cpus import cgroup_quotas
+from chunkfs.engine.prefetch import Prefetcher
+from chunkfs.engine.sweeps import SweepTracker
+from chunkfs.grid import Box
+from chunkfs.images.geometry import Geometry
+from chunkfs.options import TreeSpec
+from chunkfs.scheduler import scheduler
+from chunkfs.tree import Tree
+from support.mounts import eventually
+from support.n5 import write_n5
+from support.voxels import noise
+
+GRID = (15, 14, 17)
+
+
+def nested(axes):
+    return sorted(np.ndindex(*GRID), key=lambda cell: [cell[axis] for axis in axes])
+
+
+def morton(cell):
+    return sum((index >> bit & 1) << 3 * bit + axis for bit in range(3) for axis, index in enumerate(cell))
+
+
+def predictions(cells, grid):
+    """For each read but the last, whether the next one was foreseen."""
+    tracker = SweepTracker(grid)
+    for cell, following in itertools.pairwise(cells):
+        sweep = tracker.follow(cell)
+        yield sweep is not None and following in [sweep.order.cell(sweep.head + step) for step in range(1, 5)]
+
+
+@pytest.mark.parametrize("axes", list(itertools.permutations(range(3))))
+def test_a_sweep_along_any_axis_is_foreseen(axes):
+    assert np.mean(list(predictions(nested(axes), GRID))) > 0.99
+
+
+def test_a_sweep_in_morton_order_is_foreseen():
+    assert np.mean(list(predictions(sorted(np.ndindex(8, 8, 8), key=morton), (8, 8, 8)))) > 0.95
+
+
+def test_readers_that_take_turns_are_followed_separately():
+    cells = [(x, 0, z) for z in range(100) for x in range(0, 40, 5)]
+    tracker = SweepTracker((40, 40, 100))
+    assert all([tracker.follow(cell) for cell in cells][3 * 8 :])
+
+
+def test_random_reads_start_next_to_no_prefetch():
+    cells = list(np.ndindex(16, 16, 16))
+    random.Random(0).shuffle(cells)
+    tracker = SweepTracker((16, 16, 16))
+    assert sum(tracker.follow(cell) is not None for cell in cells) < len(cells) // 100
+
+
+@pytest.mark.parametrize("prefetch", [True, False])
+def test_chunks_ahead_are_decoded_once_and_their_damage_is_left_for_the_reader(tmp_path, prefetch):
+    array = noise(8 * 40)
+    write_n5(tmp_path, array)
+    (tmp_path / "12").write_bytes(b"")
+    with closing(Tree(TreeSpec.of(tmp_path, prefetch=prefetch))) as tree:
+        for index in range(40):
+            if index == 12:
+                with pytest.raises(chunkfs.SourceError, match="12"):
+                    tree.read_bytes("12")
+            else:
+                assert tree.read_bytes(str(index))[8:] == array[8 * index : 8 * index + 8].tobytes()
+            if index == 6:
+                eventually(lambda: tree.engine.decoded > 7 if prefetch else tree.engine.decoded == 7)
+        assert (tree.engine.decoded, tree.errors) == (39, 0)
+
+
+def test_the_cpu_allowance_of_a_job_or_of_its_parent_group_is_found(tmp_path):
+    (tmp_path / "job/step").mkdir(parents=True)
+    (tmp_path / "job/cpu.max").write_text("250000 100000\n")
+    (tmp_path / "job/step/cpu.max").write_text("max 100000\n")
+    (tmp_path / "membership").write_text("0::/job/step\n")
+    assert list(cgroup_quotas(str(tmp_path), str(tmp_path / "membership"))) == [3]
+
+
+def test_nothing_is_decoded_ahead_of_readers_that_already_use_every_processor(monkeypatch):
+    started = []
+    monkeypatch.setattr(scheduler, "prefetch", started.append)
+    prefetcher, dataset = Prefetcher(threads=2, room=1 << 30, enabled=True), Recorder((200,), is_remote=False)
+    for first in range(0, 100, 4):
+        for index, ticket in [(index, prefetcher.count_open()) for index in range(first, first + 4)]:
+            prefetcher.begin_load(dataset, (index,), ticket)
+            prefetcher.end_load()
+    assert not started
+
+
+def test_a_prefetch_thread_that_cannot_start_does_not_fail_the_read(tmp_path, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    array = noise(8 * 40)
+    with chunkfs.open(write_n5(tmp_path, array)) as tree:
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+        assert b"".join(tree.read_bytes(str(index))[8:] for index in range(40)) == array.tobytes()
+
+
+class Recorder:
+    """A dataset that only notes what it is asked to preload."""
+
+    identity = 0
+
+    def __init__(self, grid, is_remote=True, chunk_bytes=1, cached_bytes=1):
+        self.grid, self.is_remote, self.chunk_bytes, self.cached_bytes = (
+            Box.of(grid),
+            is_remote,
+            chunk_bytes,
+            cached_bytes,
+        )
+        self.cells = []
+
+    def preload(self, cells):
+        self.cells += cells
+
+
+def cells_asked_ahead(monkeypatch, dataset, cells, room=1 << 30):
+    jobs, prefetcher = [], Prefetcher(threads=2, room=room, enabled=True)
+    monkeypatch.setattr(scheduler, "prefetch", lambda job: jobs.append(job) or True)
+    for cell in cells:
+        prefetcher.begin_load(dataset, cell, prefetcher.count_open())
+        prefetcher.end_load()
+        while jobs:
+            jobs.pop()()
+    return len(dataset.cells)
+
+
+def test_a_cutout_of_a_remote_volume_fetches_little_beyond_its_rows(monkeypatch):
+    assert 0 < cells_asked_ahead(monkeypatch, Recorder((12, 200)), np.ndindex(12, 8)) < 3 * 12 * 8
+
+
+def test_prefetch_of_split_chunks_leaves_room_for_their_sources(monkeypatch):
+    dataset = Recorder((16, 8, 1), chunk_bytes=1 << 18, cached_bytes=2 << 20)
+    assert 0 < cells_asked_ahead(monkeypatch, dataset, np.ndindex(4, 1, 1), room=4 << 20) <= 3
+
+
+def test_a_chunk_that_fails_midway_leaves_none_of_its_sources_reserved(tmp_path, monkeypatch):
+    def fail(*arguments):
+        raise MemoryError
+
+    array = noise(48) | 1
+    with chunkfs.open(write_n5(tmp_path, array), block_size=20) as tree:
+        with monkeypatch.context() as patch:
+            patch.setattr(Geometry, "cuts", lambda *arguments: [collections.defaultdict(fail)])
+            with pytest.raises(chunkfs.SourceError, match="memory") as caught:
+                tree.read_bytes("0")
+        assert caught.value.__traceback__  # someone still holds the error
+        assert tree.read_bytes("0")[8:] == array[:20].tobytes()  # would wait for ever for a reservation
