@@ -15,7 +15,7 @@ from support.precomputed import edit_info, sharding_spec, write_precomputed
 from support.readers import attributes_of
 from support.samples import CHUNK, FORMATS
 from support.voxels import noise
-from support.webknossos import write_wkw
+from support.webknossos import write_dataset, write_layer, write_wkw
 
 ARRAY = noise((32, 16, 16), "uint32")
 LEFTOVERS = [".{}.Xa3bQz", "{}.part", "{}.partial", "{}.crdownload", "{}.tmp", "{}.filepart", "{}.1a2b3c4d.partial"]
@@ -113,3 +113,15 @@ def test_the_loss_of_a_file_at_the_edge_of_a_mag_does_not_move_the_rest(tmp_path
         chunk = tree.read_bytes("s0/2/0/0")
         (tmp_path / "z0/y0/x0.wkw").unlink()
         assert tree.read_bytes("s0/2/0/0") == chunk
+
+
+def test_the_loss_of_a_datasets_properties_does_not_move_its_layers(tmp_path):
+    write_dataset(tmp_path, write_layer(tmp_path, "em", ARRAY, offset=(3, 2, 1)))
+    properties = tmp_path / "datasource-properties.json"
+    with chunkfs.open(tmp_path, ttl=0) as tree:
+        chunk = tree.read_bytes("em/s0/0/0/0")
+        moved = properties.rename(tmp_path / "moved")
+        with pytest.raises(SourceError, match=r"properties\.json: was removed"):
+            tree.read_bytes("em/s0/0/0/0")
+        moved.rename(properties)
+        assert tree.read_bytes("em/s0/0/0/0") == chunk

@@ -12,6 +12,7 @@ from chunkfs.formats.metadata import list_of, mapping, read_json, required
 from chunkfs.formats.nodes import Array, FixedGroup, Group, Level, Node, Opener, Pyramid, Unopened, is_valid_name
 from chunkfs.formats.wkw.axes import name_axes
 from chunkfs.formats.wkw.files import unfinished_warnings
+from chunkfs.formats.wkw.history import note_dataset
 from chunkfs.formats.wkw.mag import Mag, finest_first, open_mag, stand_in
 from chunkfs.formats.wkw.properties import Layer, MagEntry, VoxelSize, parse_layer, parse_voxel_size
 from chunkfs.formats.wkw.volume import WkwVolume
@@ -36,6 +37,7 @@ def open_dataset(file: File, opener: Opener) -> FixedGroup:
             warnings.append(f"a second layer named {name!r} is left out")
         else:
             layers[name] = Unopened(partial(dataset.open_layer, entry), file.stat.mtime)
+    note_dataset(file.place.parent, layers)
     return FixedGroup("webknossos", layers, file.stat.mtime, warnings=tuple(warnings))
 
 

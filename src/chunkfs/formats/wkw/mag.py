@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from operator import truediv
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 from chunkfs.errors import SourceError, UnlistableError, blame
 from chunkfs.formats.nodes import Level, Pyramid
@@ -14,11 +13,10 @@ from chunkfs.formats.unreadable import UnreadableVolume
 from chunkfs.formats.wkw import files
 from chunkfs.formats.wkw.cube import read_header
 from chunkfs.formats.wkw.header import Header
+from chunkfs.formats.wkw.history import never_shrinking
 from chunkfs.formats.wkw.volume import AXES, WkwVolume
 from chunkfs.grid import Box, Vector
-from chunkfs.storage import File, Place, Store
-
-_boxes_shown: WeakKeyDictionary[Store, dict[str, Box]] = WeakKeyDictionary()
+from chunkfs.storage import File, Place
 
 
 class Mag(NamedTuple):
@@ -131,16 +129,10 @@ def _try_mag(folder: Place) -> Level | SourceError | None:
 
 
 def _bounding_box(folder: Place) -> Box:
-    """It never shrinks while the source is open: the loss of a file at the edge would move all the other voxels."""
     try:
-        box = folder.recent("bounding box", files.bounding_box, folder)
+        return never_shrinking(folder, folder.recent("bounding box", files.bounding_box, folder))
     except UnlistableError:
         raise needs_listing(folder) from None
-    boxes = _boxes_shown.setdefault(folder.store, {})
-    if (shown := boxes.get(folder.key)) and shown.size:
-        box = Box(tuple(map(min, box.start, shown.start)), tuple(map(max, box.stop, shown.stop))) if box.size else shown
-    boxes[folder.key] = box
-    return box
 
 
 def _header_of_data(folder: Place, box_xyz: Box | None) -> Header | None:
