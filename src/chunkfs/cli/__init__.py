@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import click
 
-from chunkfs.cli import converting, inspecting, mounting, serving
+from chunkfs.cli import converting, inspecting, mounting, previewing, serving
 from chunkfs.cli.ending import INTERRUPTED
 from chunkfs.cli.flags import debug_flag, is_debugging
 from chunkfs.cli.help import help_command
@@ -36,8 +36,10 @@ def chunkfs() -> None:
     """
 
 
-for _command in (*mounting.COMMANDS, *inspecting.COMMANDS, *converting.COMMANDS, *serving.COMMANDS, help_command):
-    chunkfs.add_command(_command)
+for _module in (mounting, inspecting, previewing, converting, serving):
+    for _command in _module.COMMANDS:
+        chunkfs.add_command(_command)
+chunkfs.add_command(help_command)
 
 
 def main() -> NoReturn:
