@@ -169,7 +169,7 @@ def test_what_cannot_be_listed_is_read_by_name_and_is_not_exported_in_part(serve
     with chunkfs.open(source) as local, chunkfs.open(url) as remote:
         for path, data in contents(local).items():
             # A folder that the server cannot confirm is given no attributes.
-            if not (path.endswith("/attributes.json") and data == b"{}"):
+            if not (path.endswith("/attributes.json") and json.loads(data) == {}):
                 assert remote.read_bytes(path) == data
         for path in absent:
             with pytest.raises(FileNotFoundError):

@@ -14,7 +14,7 @@ from support.n5 import set_attributes, write_n5
 from support.readers import attributes_of, read_tree
 from support.servers import faulty_server
 from support.voxels import noise
-from support.zarrs import node_of, write_group, write_ome_zarr, write_zarr
+from support.zarrs import write_group, write_ome_zarr, write_zarr
 
 ARRAY = noise((12, 10, 9), "uint16")
 NESTED = {"chunk_key_encoding": {"name": "v2", "separator": "/"}}
@@ -66,14 +66,14 @@ def test_so_it_is_on_a_server_without_listings(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", WRITERS)
-def test_outside_a_container_it_passes_through_and_is_marked(tmp_path, name):
+def test_outside_a_container_it_passes_through_and_the_tools_report_it(tmp_path, tmp_path_factory, name):
     lost = orphan(name, tmp_path / "lost")
     files = [file for file in lost.rglob("*") if file.is_file()]
     for root in (tmp_path, lost):
         with chunkfs.open(root) as tree:
             assert all(tree.read_bytes(str(file.relative_to(root))) == file.read_bytes() for file in files)
-    assert node_of(tmp_path).damage is None
-    assert str(node_of(lost).damage).startswith(f"{lost}: holds ")
+        assert invoke("verify", root, code=1).out.count(": holds ") == 1
+        assert f"{lost}: holds " in invoke("export", root, tmp_path_factory.mktemp("out"), code=1).err
 
 
 def test_a_dataset_whose_attributes_were_replaced_is_no_group(tmp_path):
@@ -85,7 +85,7 @@ def test_a_dataset_whose_attributes_were_replaced_is_no_group(tmp_path):
 def test_a_zarr_2_group_that_lost_its_zgroup_is_marked_and_its_arrays_still_open(tmp_path):
     write_zarr(write_group(tmp_path, {"note": 1}, version=2) / "em", ARRAY, chunk=8, version=2)
     (tmp_path / ".zgroup").unlink()
-    assert "no .zgroup" in str(node_of(tmp_path).damage)
+    assert "no .zgroup" in invoke("verify", tmp_path, code=1).out
     with chunkfs.open(tmp_path) as tree:
         assert_array_equal(tree.array("em")[...], ARRAY)
 

@@ -42,6 +42,7 @@ class Case(NamedTuple):
         path = copy / self.target
         if self.fault == "deny":
             path.chmod(0)
+            assert not os.access(path, os.R_OK)
         elif self.fault == "empty" and path.is_file():
             path.write_bytes(b"")
         else:

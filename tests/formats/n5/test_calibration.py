@@ -133,7 +133,7 @@ def test_imagejs_default_is_no_calibration():
 def test_a_crop_carries_imagejs_calibration_over(tmp_path):
     affine = [[0, 1, 0, 0], [1, 0, 0, 0], [0, 0, 1, 0]]
     write_n5(tmp_path, noise((8, 8, 4)), attributes=IMAGEJ | {"xOrigin": 10, "affineTransform": affine})
-    with chunkfs.open(tmp_path, crop="2:,4:,1:") as tree:
+    with chunkfs.open(tmp_path, crop="22:,4:,1:") as tree:  # x starts at voxel 20
         found = attributes_of(tree)
     assert not {*IMAGEJ, "xOrigin", "affineTransform"} & found.keys()
     assert (found["resolution"], found["units"]) == ([0.5, 0.25, 2], ["um"] * 3)
@@ -198,3 +198,20 @@ def test_damaged_attributes_next_door_do_not_stop_a_level(tmp_path):
     (write_n5(tmp_path / "s0", noise((4, 4))) / "attributes.json").write_text("{")
     with chunkfs.open(write_n5(tmp_path / "s1", noise((2, 2)))) as tree:
         assert (tree.array()[...] == noise((2, 2))).all()
+
+
+@pytest.mark.parametrize(
+    "position",
+    [
+        {"transform": {"scale": [40, 5, 4], "translate": [0, 0, 32], "units": [*NM]}},
+        {"resolution": [4, 5, 40], "unit": "nm", "offset": [32, 0, 0]},
+        {**PIXEL, "offset": [32, 0, 0]},
+    ],
+)
+def test_a_crop_cuts_the_same_region_from_datasets_that_start_apart(tmp_path, position):
+    array = noise((16, 4, 4))
+    write_n5(set_attributes(tmp_path, {"n5": "2.0.0"}) / "image", array, attributes=PIXEL)
+    write_n5(tmp_path / "labels", array[8:], attributes=position)
+    with chunkfs.open(tmp_path, crop="10:14,:,:") as tree:
+        assert (tree.array("image")[...] == array[10:14]).all()
+        assert (tree.array("labels")[...] == array[10:14]).all()
