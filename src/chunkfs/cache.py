@@ -5,9 +5,12 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from chunkfs.errors import AbandonedError, ChunkfsError
+
+if TYPE_CHECKING:
+    from chunkfs.disk_cache import DiskCache
 
 T = TypeVar("T")
 
@@ -35,7 +38,8 @@ class Cache:
     that outweigh the whole capacity, the latest is kept on the side: it is probably being read piece by piece.
     """
 
-    def __init__(self, capacity: int, ttl: float = math.inf) -> None:
+    def __init__(self, capacity: int, ttl: float = math.inf, disk: "DiskCache | None" = None) -> None:
+        self.disk = disk  # for the stores, which keep remote bytes there
         self.capacity = capacity
         self.used = 0
         self._ttl = ttl

@@ -5,10 +5,11 @@ import itertools
 import math
 import queue
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 from chunkfs.cache import Cache
+from chunkfs.disk_cache import open_disk_cache
 from chunkfs.engine.budget import Budget
 from chunkfs.engine.cpus import usable_cpus
 from chunkfs.engine.prefetch import Prefetcher
@@ -25,9 +26,10 @@ _RECENT_SECONDS = 0.1
 
 
 class Engine:
-    def __init__(self, access: AccessOptions) -> None:
+    def __init__(self, access: AccessOptions, sources: Iterable[str] = ()) -> None:
+        self.disk = open_disk_cache(access, sources)
         # Half the time to live is ours. The kernel, or an HTTP client, may keep our answer for the other half.
-        self.cache = Cache(access.cache_size, access.ttl / 2)
+        self.cache = Cache(access.cache_size, access.ttl / 2, self.disk)
         self.budget = Budget(max(_LEAST_BUDGET, access.cache_size))
         self.threads = access.threads or usable_cpus()
         self.prefetcher = Prefetcher(self.threads, access.cache_size // 4, access.prefetch)

@@ -65,7 +65,7 @@ class Tree:
             parse_dtype(spec.view.dtype)
         self.spec = spec
         self.layout = open_layout(spec.view, spec.export)
-        self.engine = Engine(spec.access)
+        self.engine = Engine(spec.access, spec.sources.values())
         self.errors = 0
         self.notes: list[str] = []  # about the source as a whole
         self._epoch = self.engine.cache.epoch
