@@ -1,0 +1,77 @@
+"""An export that the first release left unfinished, made here by that release's own code."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support.commands import files_in, invoke
+from support.n5 import set_attributes, write_n5
+from support.precomputed import edit_info, write_precomputed
+from support.readers import read_n5
+from support.voxels import labels, noise
+from support.webknossos import write_dataset, write_layer
+from support.zarrs import edited, write_zarr
+
+RELEASE = "22f692d"
+VOXELS = noise((16, 16, 8), "uint16")
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    done = subprocess.run(["git", "archive", RELEASE, "src"], cwd=Path(__file__).parents[2], capture_output=True)
+    if done.returncode:
+        pytest.skip("needs the project's history")
+    folder = tmp_path_factory.mktemp("release")
+    tarfile.open(fileobj=io.BytesIO(done.stdout)).extractall(folder, filter="data")
+    return os.environ | {"PYTHONPATH": str(folder / "src")}
+
+
+def leave_unfinished(release, source, dest, *flags):
+    """The last container has a damaged chunk, which is mended afterwards."""
+    victim = write_n5(source / "zzz", VOXELS) / "1/1/0"
+    whole = victim.read_bytes()
+    victim.write_bytes(b"")
+    command = [sys.executable, "-m", "chunkfs", "export", source, dest, "--threads", "1", *flags]
+    assert subprocess.run(command, env=release, capture_output=True, timeout=60).returncode == 1
+    assert json.loads((dest / "chunkfs-unfinished-export/export.json").read_text())["version"] == 1
+    victim.write_bytes(whole)
+    return {file: file.stat().st_ino for file in dest.glob("[a-y]*/**/[0-9]") if file.is_file()}
+
+
+def test_it_resumes_and_keeps_its_chunks_though_the_attributes_have_grown(release, tmp_path):
+    source, flags = tmp_path / "all", ("--block-size", "8", "--compression", "zstd", "--channels", "split")
+    write_precomputed(source / "deep/cells", labels((16, 16, 8)), type="segmentation", sharding=True)
+    write_precomputed(source / "em", VOXELS)
+    write_dataset(source / "wk", write_layer(source / "wk", "color", VOXELS))
+    write_zarr(source / "plain.zarr", VOXELS, chunk=8)
+    write_n5(set_attributes(source / "bdv", {"n5": "2.0.0"}) / "raw", VOXELS)
+    (source / "bdv/attributes_cache.json").write_text("{}")
+    written = leave_unfinished(release, source, tmp_path / "out", *flags)
+    assert "differs" in invoke("export", source, tmp_path / "out", code=1).err
+    invoke("export", source, tmp_path / "out", *flags)
+    invoke("export", source, tmp_path / "fresh", *flags)
+    assert files_in(tmp_path / "out") == files_in(tmp_path / "fresh")
+    assert len(written) == 20
+    assert {file: file.stat().st_ino for file in written} == written
+
+
+def test_chunks_that_it_misread_or_whose_metadata_changed_are_written_again(release, tmp_path):
+    import numcodecs
+
+    source = tmp_path / "all"
+    write_zarr(source / "netcdf", VOXELS, chunk=8, version=2, filters=[numcodecs.Shuffle(2)])
+    with edited(source / "netcdf/.zarray") as metadata:
+        metadata["filters"][0]["elementsize"] = 0
+    write_precomputed(source / "em", VOXELS)
+    assert leave_unfinished(release, source, tmp_path / "out")
+    edit_info(source / "em", lambda info: info.update(data_type="int16"))
+    invoke("export", source, tmp_path / "out")
+    np.testing.assert_array_equal(read_n5(tmp_path / "out/netcdf"), VOXELS)
+    np.testing.assert_array_equal(read_n5(tmp_path / "out/em/s0"), VOXELS.view("int16"))
