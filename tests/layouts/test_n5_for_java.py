@@ -75,7 +75,8 @@ def test_verify_finds_the_largest_label_and_export_records_it(tmp_path):
     assert f"The largest label is {cells.max()}:" in invoke("verify", source).out
     assert f"The largest label of cells is {cells.max()}:" in invoke("verify", tmp_path / "plain.n5").out
     for number, (given, flags, path) in enumerate([(source, [], ""), (tmp_path / "plain.n5", ["--labels"], "cells")]):
-        assert invoke("export", given, out := tmp_path / f"{number}", *flags).err == ""
+        out = tmp_path / f"{number}"
+        assert invoke("export", given, out, *flags).err == ""
         for folder in (out / path, out / path / "s0"):
             assert json.loads((folder / "attributes.json").read_text())["maxId"] == cells.max()
 

@@ -1,11 +1,9 @@
 """An export that the first release left unfinished, made here by that release's own code."""
 
-import io
 import json
 import os
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +27,7 @@ def release(tmp_path_factory):
     if done.returncode:
         pytest.skip("needs the project's history")
     folder = tmp_path_factory.mktemp("release")
-    tarfile.open(fileobj=io.BytesIO(done.stdout)).extractall(folder, filter="data")
+    subprocess.run(["tar", "-x", "-C", folder], input=done.stdout, check=True)
     return os.environ | {"PYTHONPATH": str(folder / "src")}
 
 
