@@ -107,6 +107,15 @@ def test_a_chunk_that_is_cut_short_or_replaced_fails_alone(tmp_path, options, sp
     assert outcomes(source, array) == ["error", "right"]
 
 
+def test_structure_on_which_the_library_loops_is_an_error(tmp_path):
+    source = write_hdf5(tmp_path / "a.h5", ARRAY)
+    with h5py.File(source, "a") as file:
+        file.attrs["note"] = "text"
+    patch(source, source.read_bytes().index(b"GCOL") + 24, b"\xfb")  # the length of the text in its heap
+    with pytest.raises(chunkfs.SourceError, match=r"a\.h5: is damaged"):
+        chunkfs.open(source)
+
+
 @pytest.mark.parametrize("libver", ["earliest", "latest"])
 def test_flipped_bytes_in_the_structure_raise_only_our_errors(tmp_path, libver):
     array = ARRAY[:16, :8, :8] % 3 + 1

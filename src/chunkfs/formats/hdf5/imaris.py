@@ -35,13 +35,15 @@ def open_imaris(root: Object) -> Pyramid:
     levels = range(_count(data, b"ResolutionLevel", _MAX_LEVELS))
     volumes = [_open_level(root, level, stacked, image) for level in levels]
 
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = (f"{root.file}: shows the first of its images",) if root.has(b"DataSet1") else ()
     full = volumes[0].shape[:3]
     low, high = (_numbers(" ".join(str(image.get(f"Ext{end}{axis}")) for axis in range(3))) for end in ("Min", "Max"))
     sizes = [(stop - start) / count for start, stop, count in zip(low, high, full, strict=False)]
+    if full[2] == 1 and sizes[2:] == [0]:  # a single plane may be given no thickness
+        sizes[2] = 1.0
     is_calibrated = len(sizes) == 3 and min(sizes) > 0
     if not is_calibrated:
-        warnings = (f"{root.file}: its extents give no voxel size above 0, so they are ignored",) if low else ()
+        warnings += (f"{root.file}: its extents give no voxel size above 0, so they are ignored",) if low else ()
         low, sizes = (0.0, 0.0, 0.0), [1.0, 1.0, 1.0]
     unit = str(image.get("Unit") or "um")
 

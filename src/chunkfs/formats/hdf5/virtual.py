@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -21,7 +21,6 @@ from chunkfs.limits import check_size
 from chunkfs.storage import File
 
 Indices = NDArray[np.int64]
-OpenVolume = Callable[[Object, int], Volume]
 
 _MAX_DEPTH = 4
 
@@ -54,12 +53,12 @@ class _Sources(NamedTuple):
     nbytes: int
 
 
-def open_virtual(dataset: Object, open_volume: OpenVolume, depth: int) -> Volume:
+def open_virtual(dataset: Object, depth: int) -> Volume:
     """Its chunks follow those of its first source, which the others usually share, so that each is decoded once."""
     header = dataset.dataset
     if depth >= _MAX_DEPTH:
         raise SourceError(f"is a virtual dataset that leads back to itself, or through more than {_MAX_DEPTH} others")
-    first = _open_piece(dataset.file, dataset.path, cast(Virtual, header.storage).sources[0], open_volume, depth)
+    first = _open_piece(dataset.file, dataset.path, cast(Virtual, header.storage).sources[0], depth)
     chunk_shape = [1] * len(header.shape)
     for axis, source_axis in first.axis_pairs:
         chunk_shape[axis] = min(first.volume.chunk_shape[source_axis], header.shape[::-1][axis])
@@ -73,7 +72,6 @@ def open_virtual(dataset: Object, open_volume: OpenVolume, depth: int) -> Volume
         file=dataset.file,
         path=dataset.path,
         item=header.dtype,
-        open_volume=open_volume,
         depth=depth,
     )
 
@@ -83,13 +81,12 @@ class VirtualVolume(Volume):
     file: File
     path: bytes
     item: np.dtype[Any]  # as the file has it; `dtype` may be another reading of the same bits
-    open_volume: OpenVolume
     depth: int
 
     def locate(self, cell: Cell) -> Location | None:
         box, found = self.box(cell), []
         for source in self._sources_in(box):
-            piece = _open_piece(self.file, self.path, source, self.open_volume, self.depth)
+            piece = _open_piece(self.file, self.path, source, self.depth)
             if not np.can_cast(piece.volume.dtype, self.item):
                 raise _refusal(self.file, self.path, source, f"holds {piece.volume.dtype}, not {self.item}")
             cells = itertools.product(*(list(groups) for groups in _by_cell(piece.volume, piece.select(box)[1])))
@@ -126,7 +123,9 @@ class VirtualVolume(Volume):
         return _Sources(sources, starts, stops, header.nbytes + 2 * starts.nbytes)
 
 
-def _open_piece(file: File, path: bytes, source: Source, open_volume: OpenVolume, depth: int) -> _Piece:
+def _open_piece(file: File, path: bytes, source: Source, depth: int) -> _Piece:
+    from chunkfs.formats.hdf5.volumes import open_volume  # which imports this module: a source may be virtual too
+
     holder = file if source.file == "." else other_file(file, path, source.file)
     dataset = Object.root(holder).find(source.path)
     if dataset is None:

@@ -40,4 +40,4 @@ def _open(dataset: Object, depth: int) -> Volume:
                 raise SourceError("is stored in external files in a type that needs converting, which is not supported")
             return ExternalVolume(segments=segments, **slabs)
         case Virtual():
-            return open_virtual(dataset, open_volume, depth)
+            return open_virtual(dataset, depth)

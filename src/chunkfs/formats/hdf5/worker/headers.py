@@ -13,6 +13,7 @@ from chunkfs.errors import SourceError
 from chunkfs.formats.hdf5 import records
 from chunkfs.formats.hdf5.worker import unwrapped
 from chunkfs.formats.hdf5.worker.attributes import read_attributes
+from chunkfs.formats.hdf5.worker.rations import allow
 from chunkfs.grid import Vector
 from chunkfs.limits import check_size
 
@@ -134,6 +135,8 @@ def _storage(
 
 
 def _source(creation: Any, index: int) -> records.Source | None:
+    if index % 1024 == 0:
+        allow()
     placed = creation.get_virtual_vspace(index)
     if placed.get_select_type() == h5s.SEL_NONE:
         return None
