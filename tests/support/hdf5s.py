@@ -94,8 +94,7 @@ def write_imaris(path, array, levels=1, image=None, channels=(), **options):
     return path
 
 
-SAMPLES = {}
-SINGLE_FILE_SAMPLES = {
+SAMPLES = {
     "hdf5": (write_hdf5, "em", True),
     "bdv": (
         lambda path, array: write_bdv(path, {(0, 0): array}, data_type=array.dtype.name),

@@ -117,7 +117,11 @@ def test_cremi(tmp_path):
     assert (raw["scale"], raw["translate"], raw["units"]) == ([40, 4, 4], [0, 0, 0], ["nm"] * 3)
     assert (ids["scale"], ids["translate"]) == ([40, 4, 4], [80, 8, 12])
     volumes = open_root(tmp_path / "a.h5").child("volumes")
-    assert (volumes.child("raw").is_labels, volumes.child("labels").child("neuron_ids").is_labels) == (False, True)
+    assert (volumes.child("raw").is_labels, volumes.child("labels").child("neuron_ids").is_labels) == (None, True)
+
+
+def test_max_id_is_kept(tmp_path):
+    assert shown(tmp_path, (4, 5, 6), maxId=200)["maxId"] == 200
 
 
 def test_ilastik_names_the_axes(tmp_path):

@@ -19,12 +19,13 @@ def open_array(dataset: Object, name: str) -> Array:
     level = open_level(dataset, "hdf5", name)
     warnings: list[str] = []
     level = _calibrate(replace(level, axes=_axes(dataset)), dataset.attributes, warnings)
-    max_id = dataset.attributes.get("maxId")
-    is_whole = level.volume.dtype.kind in "ui"
+    is_whole, stated = level.volume.dtype.kind in "ui", dataset.attributes.get("maxId")
+    max_id = stated if is_whole and type(stated) is int else None
+    is_cremi_labels = is_whole and b"/volumes/labels/" in dataset.path + b"/"
     return Array(
         level=level,
-        attributes={"maxId": max_id} if is_whole and type(max_id) is int else {},
-        is_labels=is_whole and (b"/volumes/labels/" in dataset.path + b"/" or type(max_id) is int),
+        is_labels=True if is_cremi_labels or max_id is not None else None,
+        max_id=max_id,
         warnings=tuple(str(dataset.error(warning)) for warning in warnings),
     )
 
