@@ -14,8 +14,7 @@ def digest(value: object) -> bytes:
 def spell_versions(value: object) -> str | None:
     """Nested tuples that hold versions of files. None if one of those versions cannot be told from the next."""
     if isinstance(value, File):
-        # A server that gives no time of change may give no version either.
-        return ascii((str(value), *value.stat)) if value.stat.mtime else None
+        return value.lasting_name
     if not isinstance(value, tuple):
         return spell_definition(value)
     parts = [spell_versions(part) for part in value]

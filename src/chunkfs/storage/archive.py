@@ -42,6 +42,10 @@ class Archive(Members[bytes]):
         member = self._member(key)
         return self._start(key, entry) if member and (entry := Entry.unpack(member)).method == STORED else None
 
+    def is_on_disk(self, key: str, stat: Stat, start: int, stop: int) -> bool:
+        offset = self.cache.peek((self.file, ("zip offset", key)))  # finding it out could take a request
+        return offset is not None and self.file.is_on_disk(offset + start, offset + stop)
+
     def _size(self, member: bytes) -> int:
         entry = Entry.unpack(member)
         return 1 if entry.refusal and not entry.size else entry.size

@@ -50,6 +50,7 @@ class Store(ABC):
     is_remote = False  # whether requests mostly wait, so that it pays to have many in flight
     may_inflate = False  # whether a file named .gz may arrive inflated, as from a server that calls that its encoding
     not_a_file = "is a folder, but should be a file"
+    scope = ""  # what decides a key's bytes, beside its description and its version
     watch = Watch()
 
     def __init__(self, cache: Cache) -> None:
@@ -75,6 +76,14 @@ class Store(ABC):
     @abstractmethod
     def describe(self, key: str) -> str:
         """How messages name the key. Holds no secrets."""
+
+    def is_lasting(self, stat: Stat) -> bool:
+        """Whether no other bytes can ever have this version, so that what is made from them may outlive the process."""
+        return False
+
+    def is_on_disk(self, key: str, stat: Stat, start: int, stop: int) -> bool:
+        """Whether the disk cache seems to hold that range."""
+        return False
 
     def presence_without_stat(self, key: str) -> Presence:
         """What a name is, for which `stat` gives None."""
@@ -216,6 +225,15 @@ class File(NamedTuple):
     @property
     def size(self) -> int:
         return self.stat.size
+
+    @property
+    def lasting_name(self) -> str | None:
+        """Names these bytes in every process, and holds no secret. None if the next version could look the same."""
+        store = self.place.store
+        return ascii((str(self), *self.stat)) + store.scope if store.is_lasting(self.stat) else None
+
+    def is_on_disk(self, start: int, stop: int) -> bool:
+        return self.place.store.is_on_disk(self.place.key, self.stat, start, stop)
 
     def read(self, start: int, stop: int, what: str = "the data") -> bytes:
         """Exactly that range. `what` names it in the error if the file is too short."""

@@ -42,6 +42,9 @@ class BucketStore(RemoteStore):
                 endpoint, region = endpoint or self._signer.endpoint(), region or self._signer.region
         self._endpoint = endpoint or ENDPOINTS[site.scheme]
         self._move_to(region or "us-east-1")
+        if self.cache.disk and endpoint:  # another server may have a bucket of the same name
+            server, path = parse_url(endpoint.replace("{region}", "region"))
+            self.scope += server.show(path) + server.selector
 
     def list(self, key: str) -> Iterator[Child]:
         return self._list(key, {})

@@ -3,7 +3,9 @@
 import errno
 import os
 import stat as modes
+import time
 from collections.abc import Callable, Iterator
+from typing import cast
 
 from chunkfs.cache import Cache
 from chunkfs.errors import AccessDeniedError, SourceChangedError, SourceError, StoreError
@@ -78,6 +80,11 @@ class LocalStore(Store):
         if version != stat.version or len(data) != size:
             raise SourceChangedError("changed while in use", key)
         return data
+
+    def is_lasting(self, stat: Stat) -> bool:
+        # Some filesystems, such as Lustre, keep times in whole seconds, and this one may not be over.
+        seconds, fraction = divmod(cast(tuple[int, ...], stat.version)[-1], 1_000_000_000)
+        return fraction != 0 or time.time() > seconds + 2
 
     def list(self, key: str) -> Iterator[Child]:
         try:

@@ -30,6 +30,7 @@ class Members(Store, Generic[M]):
         super().__init__(file.place.store.cache)
         self.file = file
         self.is_remote = file.place.store.is_remote
+        self.scope = file.place.store.scope
         self.warnings: list[str] = []
         self.nbytes = 0
         self._hash = hash(file)
@@ -64,6 +65,9 @@ class Members(Store, Generic[M]):
         member = self._member(key)
         assert member is not None  # it has a stat
         return self._read(key, member, start, stop)
+
+    def is_lasting(self, stat: Stat) -> bool:
+        return self.file.place.store.is_lasting(self.file.stat)
 
     def list(self, key: str) -> Iterator[Child]:
         return (Child(name, member is None) for name, member in self._folders.get(key, {}).items())

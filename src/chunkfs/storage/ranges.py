@@ -35,4 +35,12 @@ def merge(spans: Sequence[Span]) -> list[tuple[Span, list[int]]]:
             end = max(end, stop)
             members.append(position)
         requests.append((Span(file, first, end), members))
-    return requests
+    return [part for request in requests for part in _without_needless_gaps(*request, spans)]
+
+
+def _without_needless_gaps(whole: Span, members: list[int], spans: Sequence[Span]) -> list[tuple[Span, list[int]]]:
+    """If the disk cache has every range, the gaps between them must not be the cause of a request."""
+    file = whole.file
+    if all(file.is_on_disk(*spans[member][1:]) for member in members) and not file.is_on_disk(*whole[1:]):
+        return [(spans[member], [member]) for member in members]
+    return [(whole, members)]

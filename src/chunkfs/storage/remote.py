@@ -14,6 +14,7 @@ from chunkfs.scheduler import REQUESTS_IN_FLIGHT, scheduler
 from chunkfs.storage.base import Child, Place, Presence, Stat, Store
 from chunkfs.storage.client import SMALL_BODY, Client
 from chunkfs.storage.local import is_within
+from chunkfs.storage.pages import Pages
 from chunkfs.storage.remote_watch import RemoteWatch
 from chunkfs.storage.replies import Reply, Stamp
 from chunkfs.storage.urls import Site, normalise
@@ -41,7 +42,11 @@ class _Version(NamedTuple):
     stamp: Stamp
     size: int | None  # None if only a download tells
     labelled_html: bool
-    epoch: float | None  # if the server gives no stamp, what was read is trusted for one time to live
+    epoch: float | None  # if the stamp cannot be relied on, what was read is trusted for one time to live
+
+    @property
+    def is_lasting(self) -> bool:
+        return self.epoch is None and self.stamp.is_exact
 
 
 class _UnsizedStat(Stat):
@@ -65,6 +70,7 @@ class RemoteStore(Store):
         self._network = network
         self.watch: RemoteWatch = RemoteWatch(self._exists, self._has_chunks, self.describe)
         self._site = site
+        self.scope = site.selector if self.cache.disk else ""  # an export has only one source, and needs none
         self._root = root
         self._root_is_file = False
         self._forbidden_is_absent = network.access.forbidden_is_absent
@@ -112,7 +118,8 @@ class RemoteStore(Store):
             if self._head_works is None:
                 self._try_head(key, reply)
             size, stamp = reply.size, reply.stamp
-        version = _Version(stamp, size, reply.labelled_html, None if any(stamp) else self.cache.epoch())
+        is_reliable = any(stamp) and not (self.cache.disk and reply.is_unsettled)
+        version = _Version(stamp, size, reply.labelled_html, None if is_reliable else self.cache.epoch())
         if size is not None:
             return Stat(size, reply.mtime, version)
         stat = _UnsizedStat(0, reply.mtime, version)
@@ -141,7 +148,28 @@ class RemoteStore(Store):
     def _exists(self, key: str) -> bool:
         return (stat := self.stat(key)) is not None and not stat.is_folder
 
+    def is_lasting(self, stat: Stat) -> bool:
+        return cast(_Version, stat.version).is_lasting
+
+    def is_on_disk(self, key: str, stat: Stat, start: int, stop: int) -> bool:
+        pages = self._pages(key, cast(_Version, stat.version))
+        return pages is not None and pages.holds(start, stop)
+
     def read(self, key: str, stat: Stat, start: int, stop: int | None) -> bytes:
+        pages = self._pages(key, cast(_Version, stat.version))
+        if pages is None:
+            return self._read(key, stat, start, stop)
+        return pages.read(start, pages.size if stop is None else stop, partial(self._read, key, stat))
+
+    def _pages(self, key: str, version: _Version) -> Pages | None:
+        if self.cache.disk is None or version.size is None or not version.is_lasting:
+            return None
+        return Pages(self.cache.disk, self._name_on_disk(key, version), version.size)
+
+    def _name_on_disk(self, key: str, version: _Version) -> str:
+        return ascii((self.describe(key), self.scope, *version.stamp, version.size))
+
+    def _read(self, key: str, stat: Stat, start: int, stop: int | None) -> bytes:
         version = cast(_Version, stat.version)
         with blame(Place(self, key)):
             kept = (self, key, version)
@@ -248,13 +276,25 @@ class RemoteStore(Store):
 
     def _download_in_turn(self, key: str, version: _Version) -> bytes:
         with self._downloads:
-            return self._download(key, version)
+            data = self._download(key, version)
+        if pages := self._pages(key, version):
+            pages.keep(0, data)  # the other parts would each cost the whole download again
+        return data
 
     def _kept_download(self, key: str, version: _Version) -> bytes:
         with blame(Place(self, key)):
             return self.cache.get((self, key, version), self._download, key, version)
 
     def _download(self, key: str, version: _Version) -> bytes:
+        disk = self.cache.disk
+        if disk is None or version.size is not None or not version.is_lasting:
+            return self._fetch_whole(key, version)
+        name = f"all of {self._name_on_disk(key, version)}"  # with no size, there is no telling what pages it has
+        if (data := disk.get(name)) is None:
+            disk.put(name, data := self._fetch_whole(key, version))
+        return data
+
+    def _fetch_whole(self, key: str, version: _Version) -> bytes:
         size = version.size
         limit = MAX_UNSIZED_BYTES if size is None else size
         reply = self._fetch("GET", key, GZIP if size is None else IDENTITY, limit + SMALL_BODY)

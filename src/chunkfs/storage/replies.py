@@ -20,6 +20,9 @@ _NOT_ENCODINGS = frozenset({"", "identity", "none", "aws-chunked", "binary", "ut
 _CODECS = {"x-gzip": "gzip", "deflate": "zlib", "br": "brotli", "bz2": "bzip2", "x-bzip2": "bzip2"} | {
     name: name for name in ("gzip", "zstd", "xz", "bzip2")
 }
+# How long before an answer a time of change must lie, for no later version to share it. Some disks count in twos.
+_SETTLED_SECONDS = 3
+_SETTLED_SECONDS_BY_OUR_CLOCK = 60
 
 
 class Stamp(NamedTuple):
@@ -29,6 +32,11 @@ class Stamp(NamedTuple):
     tag: str
     weak: bool
     modified: str
+
+    @property
+    def is_exact(self) -> bool:
+        """A weak tag may stay the same when the bytes change, so it needs a time beside it."""
+        return bool(self.generation or (self.tag and not self.weak) or _date(self.modified))
 
     def contradicts(self, other: "Stamp") -> bool:
         if self.generation and other.generation:
@@ -74,6 +82,15 @@ class Reply(NamedTuple):
     @property
     def mtime(self) -> float:
         return _date(self.headers.get("last-modified", ""))
+
+    @property
+    def is_unsettled(self) -> bool:
+        """Whether the stamp rests on a time in whole seconds that is so recent that the next version could share it."""
+        stamp, changed, now = self.stamp, int(self.mtime), _date(self.headers.get("date", ""))
+        is_tag_a_time = bool({f"{changed:x}", str(changed)} & set(re.split(r"\W", stamp.tag)))  # as nginx's is
+        if stamp.generation or (stamp.tag and not stamp.weak and not is_tag_a_time):
+            return False
+        return changed > (now - _SETTLED_SECONDS if now else time.time() - _SETTLED_SECONDS_BY_OUR_CLOCK)
 
     @property
     def retry_after(self) -> float:

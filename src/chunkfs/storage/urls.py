@@ -1,5 +1,6 @@
 """URLs as people paste them, and as messages may show them. No I/O, and light to import."""
 
+import hashlib
 import posixpath
 import re
 from base64 import b64encode
@@ -15,6 +16,12 @@ _PORTS = {"http": 80, "https": 443}
 _SCHEMES = re.compile(r"(?:[A-Za-z][A-Za-z0-9+.-]*://)+")
 _HOST_AND_PORT = re.compile(r"(\[[^\]]*\]|[^:]*)(:[0-9]*)?")
 _BUCKET_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
+# The usual parts of a query that let a client in and select nothing: S3's, Google's, CloudFront's and Azure's.
+_CREDENTIAL = re.compile(
+    r"(x-amz-[^=]*|x-goog-[^=]*|(access_|auth_?)?token|api_?key|awsaccesskeyid|googleaccessid|signature|expires|policy"
+    r"|key-pair-id|sig|s[eprstv]|spr|srt|sip|sk[a-z]+)=.*",
+    re.IGNORECASE,
+)
 _ESCAPED_IN_MESSAGES = str.maketrans({"%": "%25", "?": "%3F", "#": "%23"})
 
 
@@ -28,6 +35,13 @@ class Site(NamedTuple):
 
     def __repr__(self) -> str:
         return f"{self.scheme}://{self.host}"
+
+    @property
+    def selector(self) -> str:
+        """A hash of what may make the server answer with other bytes: the user, and a query that is no known token."""
+        user, parts = self.login.partition(":")[0], self.query.split("&")
+        chosen = [part for part in (user, *parts) if part and not _CREDENTIAL.fullmatch(part)]
+        return hashlib.blake2b(ascii(chosen).encode(), digest_size=16).hexdigest() if chosen else ""
 
     def show(self, key: str) -> str:
         """A URL for the key that is easy to read, holds no secret, and parses back to the same key."""
