@@ -68,6 +68,18 @@ def test_a_broken_chain_ends_in_a_plane_that_fails(tmp_path, caplog, target, cau
     invoke("verify", path, code=1)
 
 
+@pytest.mark.parametrize(("subifds", "kept", "lost"), [(1, "s0", "s1"), (None, "series0/s0", "series1/s0")])
+def test_a_level_or_series_that_is_cut_off_fails(tmp_path, subifds, kept, lost):
+    with tifffile.TiffWriter(path := tmp_path / "a.tif") as writer:
+        writer.write(ARRAY.T, subifds=subifds, compression="zlib")
+        writer.write(ARRAY.T[:, ::2, ::2], compression="zlib")
+    with tifffile.TiffFile(path) as file:
+        cut(path, file.pages[0].subifds[0] if subifds else file.pages[6].offset)
+    assert_array_equal(read(path, kept), ARRAY)
+    with pytest.raises(chunkfs.SourceError, match="lies beyond the file"):
+        read(path, lost)
+
+
 def test_a_chain_that_ends_before_the_stated_length(tmp_path):
     with pytest.raises(chunkfs.SourceError, match="has no page 4"):
         read(set_next(write_tiff(tmp_path / "a.tif", ARRAY, compression="zlib"), 3, 0))

@@ -144,6 +144,24 @@ def test_a_slide_from_aperio(tmp_path):
     assert_array_equal(read(path, "s1"), half.swapaxes(0, 1))
 
 
+@pytest.mark.parametrize("compression", [None, "lzw"])
+def test_a_stack_from_a_zeiss_lsm(tmp_path, compression):
+    info = np.zeros((), tifffile.TIFF.CZ_LSMINFO)
+    info["MagicNumber"], info["StructureSize"] = 0x0400494C, info.nbytes
+    for axis, size in zip(("Time", "Z", "Channels", "Y", "X"), HYPER.shape, strict=True):
+        info[f"Dimension{axis}"] = size
+    info["ScanType"] = 6  # x, y, z and time
+    tags = [(34412, "B", info.nbytes, info.tobytes(), True)]
+    with tifffile.TiffWriter(path := tmp_path / "a.lsm") as writer:
+        options = {"metadata": None, "photometric": "rgb", "planarconfig": "separate"}
+        for plane in HYPER.reshape(-1, 3, 7, 9):
+            writer.write(plane, compression=compression, extratags=tags, **options)
+            writer.write(noise((3, 2, 2)), subfiletype=1, **options)
+            tags = []
+    assert_array_equal(tifffile.imread(path), HYPER)
+    assert_array_equal(read(path), XYZTC)
+
+
 def test_a_stack_from_metamorph_has_one_directory(tmp_path):
     array = noise((9, 7, 5), "u2")
     planes = [1, 2, 2451545, 0, 2451545, 0] * 5  # for each, its distance in z and two dates

@@ -62,7 +62,7 @@ def read_document(file: File) -> Document | None:
 
 def _read_document(file: File) -> Document | None:
     with blame(file):
-        if Seekable(file).read(2) not in (b"II", b"MM"):
+        if not _is_tiff(file):
             return ome_xml.parse(file.read_all(MAX_METADATA_BYTES, "the OME-XML"))
         text = next(filter(ome_xml.is_ome, page_of(file, 0).page().notes.descriptions), None)
         return None if text is None else ome_xml.parse(text)
@@ -88,7 +88,7 @@ def is_whole_set(file: File, document: Document) -> bool:
 def _series(file: File, document: Document, number: int) -> Series:
     image = document.images[number]
     with blame(file):
-        data, page = _first_page(file, document, image)
+        data, page = _first_page(file, document, number)
         if page.shape[:2] != (image.sizes["x"], image.sizes["y"]):
             raise SourceError("its OME-XML says {x} x {y} pixels, but a page has {0}".format(page, **image.sizes))
         planes = OmePlanes(file, number, page.shape[3])
@@ -115,21 +115,25 @@ def _series(file: File, document: Document, number: int) -> Series:
     return series
 
 
-def _first_page(file: File, document: Document, image: Image) -> tuple[TiffData, Page]:
+def _first_page(file: File, document: Document, number: int) -> tuple[TiffData, Page]:
     """That of any file which can be read, so that one lost file does not take the whole image with it."""
-    is_own = _is_own(file, document)
-    firsts: dict[str | None, TiffData] = {}
-    for data in image.data:
-        firsts.setdefault(None if is_own(data) else _name(data), data)
     errors = []
-    for name in sorted(firsts, key=lambda name: name is not None)[:_MOST_TO_TRY]:
+    for name, data in file.cached(("ome files", number), _first_files, file, document, number):
         try:
-            return firsts[name], page_of(_member(file, name), firsts[name].page).page()
+            return data, page_of(_member(file, name), data.page).page()
         except StoreError:  # which page stands for the others must not depend on luck
             raise
         except SourceError as error:
             errors.append(error)
     raise errors[0]
+
+
+def _first_files(file: File, document: Document, number: int) -> list[tuple[str | None, TiffData]]:
+    is_own = _is_own(file, document)
+    firsts: dict[str | None, TiffData] = {}
+    for data in document.images[number].data:
+        firsts.setdefault(None if is_own(data) else _name(data), data)
+    return sorted(firsts.items(), key=lambda first: first[0] is not None)[:_MOST_TO_TRY]
 
 
 def _plane_counts(image: Image, samples: int) -> dict[str, int]:
@@ -166,14 +170,22 @@ def _runs(file: File, number: int, samples: int) -> _Runs:
 
 
 def _is_own(file: File, document: Document) -> Callable[[TiffData], bool]:
+    return file.cached("ome own", _find_own, file, document)
+
+
+def _find_own(file: File, document: Document) -> Callable[[TiffData], bool]:
     """Names come first, since some writers give every file of a set the same XML. A UUID finds a renamed file."""
     names = {data.name for image in document.images for data in image.data}
     own = {name for name in names if name is not None and name.removeprefix("./") == file.place.name}
-    is_tiff = Seekable(file).read(2) in (b"II", b"MM")
-    if own or not is_tiff:
-        return lambda data: data.name in own or (data.name is None and data.uuid in (None, document.uuid))
-    is_only_file = len(names) == 1 and document.uuid is None
-    return lambda data: is_only_file or (data.name, data.uuid) == (None, None) or data.uuid == (document.uuid or "")
+    uuid = document.uuid
+    if own or not _is_tiff(file):
+        return lambda data: data.name in own or (data.name is None and data.uuid in (None, uuid))
+    is_only_file = len(names) == 1 and uuid is None
+    return lambda data: is_only_file or (data.name, data.uuid) == (None, None) or data.uuid == (uuid or "")
+
+
+def _is_tiff(file: File) -> bool:
+    return Seekable(file).read(2) in (b"II", b"MM")
 
 
 def _name(data: TiffData) -> str:

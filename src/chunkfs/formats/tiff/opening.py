@@ -9,7 +9,8 @@ from chunkfs.formats.tiff.imagej import imagej_fields, imagej_series
 from chunkfs.formats.tiff.ome import is_whole_set, ome_series, read_document, with_calibration
 from chunkfs.formats.tiff.plain import plain_series, shaped_series
 from chunkfs.formats.tiff.planes import page_of
-from chunkfs.formats.tiff.series import Series, fold_levels, to_pyramid
+from chunkfs.formats.tiff.pyramid import to_pyramid
+from chunkfs.formats.tiff.series import Series, fold_levels
 from chunkfs.formats.tiff.vendors import vendor_series
 from chunkfs.storage import File
 
@@ -49,7 +50,7 @@ def _own_series(file: File, is_slice: bool = False) -> list[Series]:
     page = page_of(file, 0).page()
     if (fields := imagej_fields(page)) is not None:
         return fold_levels(imagej_series(file, page, fields, is_slice))
-    return vendor_series(file, page.notes.vendor) if page.notes.vendor else fold_levels(shaped_series(file))
+    return vendor_series(file, page) if page.notes.vendor else fold_levels(shaped_series(file))
 
 
 def _node(file: File, format: str, found: Sequence[Found]) -> Node:

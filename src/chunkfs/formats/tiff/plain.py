@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from chunkfs.errors import SourceError
 from chunkfs.formats.tiff.chain import DamagedChainError, find_offset, stretches
 from chunkfs.formats.tiff.pages import Page, read_page
-from chunkfs.formats.tiff.planes import Plane, StoredPlane, check_packed, consecutive
+from chunkfs.formats.tiff.planes import ChainedPlanes, Plane, StoredPlane, check_packed, consecutive
 from chunkfs.formats.tiff.series import MAX_SERIES, Series, by_letters, steps_of
 from chunkfs.storage import File
 
@@ -87,6 +87,8 @@ def shaped_series(file: File) -> list[Series]:
         try:
             offset = find_offset(file, number)
         except DamagedChainError as error:
+            if _can_be_found(file, number - 1):  # so it is the start of another array that is lost
+                found.append(Series(planes=ChainedPlanes(file, number), page=found[-1].page))
             return [series.warning(f"{error.cause}; what follows is lost") for series in found]
         if offset is None:
             return found
@@ -101,6 +103,13 @@ def shaped_series(file: File) -> list[Series]:
         found += by_letters(series, stated.letters, stated.shape)
         number += 1 if stated.is_lone else count
     raise SourceError(f"has more than {MAX_SERIES:,} series, which is the limit")
+
+
+def _can_be_found(file: File, page: int) -> bool:
+    try:
+        return find_offset(file, page) is not None
+    except DamagedChainError:
+        return False
 
 
 class _Stated(NamedTuple):

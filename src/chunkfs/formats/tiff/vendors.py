@@ -56,12 +56,14 @@ class VendorPlanes:
         return VendorPlane(self.file, self.series, self.level, index)
 
 
-def vendor_series(file: File, vendor: str) -> list[Series]:
+def vendor_series(file: File, first: Page) -> list[Series]:
+    if any("<!ENTITY" in text for text in first.notes.descriptions):
+        raise SourceError("its XML declares entities, which are not expanded")
     chain = list(stretches(file))  # tifffile would hang on a loop, and take a break for the end
     if chain[-1].damage:
         raise SourceError(chain[-1].damage)
     if sum(len(stretch.offsets) for stretch in chain) > _MOST_PAGES:
-        warning = f"it has over {_MOST_PAGES:,} pages, so its {vendor} metadata is not read and they are all along z"
+        warning = f"it has over {_MOST_PAGES:,} pages, so its vendor's metadata is not read and they are all along z"
         return [series.warning(warning) for series in plain_series(file)]
     contents, found = _contents(file), []
     for number, images in enumerate(contents.series):
