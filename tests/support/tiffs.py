@@ -103,13 +103,13 @@ def record_reads(monkeypatch):
     return reads
 
 
-READY = {
-    "tiff-tiles": (lambda path, array: write_tiff(path, array, tile=(16, 16), compression="zlib"), "s0", False),
-    "tiff-raw": (lambda path, array: write_tiff(path, array, bigtiff=True, byteorder=">"), "s0", False),
-    "ome-tiff": (
-        lambda path, array: write_tiff(path, array, ome=True, metadata={"axes": "ZYX"}, compression="lzw"),
-        "s0",
-        False,
-    ),
+def _sample(**options):
+    return lambda path, array: write_tiff(path, array, **options), "s0", False, 8
+
+
+# None has a directory between its planes: these are so small that reading one would fetch them too.
+SAMPLES = {
+    "tiff-tiles": _sample(volumetric=True, tile=(8, 16, 16), compression="zlib"),
+    "tiff-raw": _sample(truncate=True, bigtiff=True, byteorder=">"),
+    "ome-tiff": _sample(ome=True, metadata={"axes": "ZYX"}),
 }
-SAMPLES = {}

@@ -1,7 +1,8 @@
 """TIFF and BigTIFF, with what ImageJ, OME, tifffile and microscopes say about their pages.
 
-A file is a chain of directories (`chain`), each of which describes a page (`pages`) of strips or tiles (`segments`).
-Metadata arranges pages into series (`series`), which say where each plane is (`planes`) and become volumes (`volume`).
+A file is a chain of directories (`chain`), each of which describes a page (`directories`, `tags`, `pages`)
+of strips or tiles (`segments`). Metadata arranges pages into series (`series`), which say where each
+plane is (`planes`) and become volumes (`volume`).
 """
 
 from chunkfs.errors import blame

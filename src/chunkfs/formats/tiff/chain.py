@@ -170,8 +170,10 @@ class _Reader:
         if self._start <= offset < self._start + len(self._window):
             return self._window[offset - self._start :]
         if 0 < stride <= store.request_bytes // 4:
-            length = max(_USUAL_BYTES, min(stride * wanted, store.request_bytes))
-            self._start, self._window = offset, memoryview(file.read(offset, min(offset + length, file.size)))
+            if stride * wanted <= store.request_bytes:
+                return _cached_start(file, offset)
+            stop = min(offset + store.request_bytes, file.size)
+            self._start, self._window = offset, memoryview(file.read(offset, stop))
             return self._window
         if offset not in self._guessed:
             count = min(wanted, _MOST_GUESSES, 1 + 16 * self._regular) if stride > 0 else 1

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from chunkfs.errors import SourceError
 from chunkfs.formats.tiff.chain import DamagedChainError, find_offset, stretches
-from chunkfs.formats.tiff.pages import Page, read_page
+from chunkfs.formats.tiff.directories import read_page
+from chunkfs.formats.tiff.pages import Page
 from chunkfs.formats.tiff.planes import ChainedPlanes, Plane, StoredPlane, check_packed, consecutive
 from chunkfs.formats.tiff.series import MAX_SERIES, Series, by_letters, steps_of
 from chunkfs.storage import File

@@ -9,7 +9,8 @@ import numpy as np
 from chunkfs.errors import SourceError, StoreError
 from chunkfs.formats.contiguous import check_length
 from chunkfs.formats.tiff.chain import directory_at, find_offset
-from chunkfs.formats.tiff.pages import Page, read_page
+from chunkfs.formats.tiff.directories import read_page
+from chunkfs.formats.tiff.pages import Page
 from chunkfs.storage import File
 
 

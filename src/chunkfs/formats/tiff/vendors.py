@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 from chunkfs.errors import SourceError
 from chunkfs.formats.tiff.chain import stretches
 from chunkfs.formats.tiff.library import parsed
-from chunkfs.formats.tiff.pages import RGB, YCBCR, Notes, Page, convert
+from chunkfs.formats.tiff.pages import RGB, YCBCR, Notes, Page, make_page
 from chunkfs.formats.tiff.plain import plain_series
 from chunkfs.formats.tiff.planes import following
 from chunkfs.formats.tiff.series import Series, by_letters
+from chunkfs.formats.tiff.tags import form_of
 from chunkfs.storage import File
 
 _MOST_PAGES = 50_000
@@ -92,6 +93,12 @@ def _read_contents(file: File) -> _Contents:
     return _Contents(series, warnings, sum(page.nbytes for page in pages))
 
 
+def _page(file: File, frame: Any, notes: Notes) -> Page:
+    """With the offsets and lengths as tifffile has corrected them."""
+    form = form_of(frame.keyframe, frame.jpegtables, notes)
+    return make_page(file, form, frame.dataoffsets, frame.databytecounts, ())
+
+
 def _image(file: File, series: Any) -> _Image:
     key = series.keyframe
     axes = [(letter, int(size)) for letter, size in zip(series.axes, series.shape, strict=True) if size > 1]
@@ -101,7 +108,7 @@ def _image(file: File, series: Any) -> _Image:
         raise SourceError(f"its metadata gives the shape {list(series.shape)}, but a page has {list(key.shape)}")
     shape = tuple(size for _, size in axes[:outer])
     notes = Notes(is_tiled=key.is_tiled, photometric=RGB if key.photometric == YCBCR else int(key.photometric))
-    pages = [None if frame is None else convert(file, frame, frame.keyframe, notes) for frame in series.pages]
+    pages = [None if frame is None else _page(file, frame, notes) for frame in series.pages]
     is_packed = series.is_truncated and len(pages) == 1
     if is_packed and not (pages[0] and pages[0].is_one_piece):
         raise SourceError("compressed planes that share one directory are not supported")
