@@ -173,31 +173,34 @@ def test_a_pattern_needs_a_listing(tmp_path, s3, faulty):
         chunkfs.open(tmp_path / "*.png")
 
 
-def test_a_folder_says_what_else_would_open(tmp_path, caplog, monkeypatch):
+def said_by_info(*arguments):
+    outcome = invoke("info", *arguments)
+    return " ".join((outcome.out + outcome.err).split())
+
+
+def test_a_folder_says_what_else_would_open(tmp_path, monkeypatch):
     write_slices(tmp_path, ARRAY, "scan/z{}.tif")
     content = write_mrc(tmp_path / "tomogram.mrc", ARRAY).read_bytes()
     reads = record_reads(monkeypatch)
     with chunkfs.open(tmp_path) as tree:
         assert not reads
         assert tree.read_bytes("tomogram.mrc") == content
-    assert "holds no volume" in caplog.text
-    assert "--all-formats would also open tomogram.mrc, scan/z0.tif" in caplog.text
-    assert f"'{tmp_path}/scan/z*.tif'" in caplog.text
+    said = said_by_info(tmp_path)
+    assert "holds no volume" in said
+    assert "--all-formats would also open tomogram.mrc, scan/z0.tif" in said
+    assert f"'{tmp_path}/scan/z*.tif'" in said
 
-    caplog.clear()
     assert_array_equal(read(tmp_path, "tomogram.mrc/s0", all_formats=True), ARRAY)
-    assert "--all-formats" not in caplog.text
-    assert "no volume" not in caplog.text
+    said = said_by_info(tmp_path, "--all-formats")
+    assert "would also open" not in said
+    assert "no volume" not in said
 
 
-def test_only_a_folder_with_no_volume_says_so(tmp_path, caplog):
+def test_only_a_folder_with_no_volume_says_so(tmp_path):
     (tmp_path / "notes.txt").write_text("nothing yet")
-    chunkfs.open(tmp_path).close()
-    assert "holds no volume" in caplog.text
-    caplog.clear()
+    assert "holds no volume" in said_by_info(tmp_path)
     write_n5(tmp_path / "results/em", ARRAY)
-    chunkfs.open(tmp_path).close()
-    assert not caplog.text
+    assert "no volume" not in said_by_info(tmp_path)
 
 
 def test_an_unknown_file_is_refused_with_what_we_read_and_no_library_is_imported(tmp_path):
