@@ -31,7 +31,7 @@ Row = tuple[str, float, str, float, str]  # as in probes.py
 # In a process of its own, so that start-up and peak memory are the API's alone.
 _THROUGH_THE_API = """
 import json, sys, time, chunkfs
-with chunkfs.open(sys.argv[1]) as tree:
+with chunkfs.open(sys.argv[1], cache_size="64M") as tree:
     array = tree.array(sys.argv[2])
     first, at = int(array[0, 0, 0]), time.monotonic()
     for z in range(0, array.shape[2], int(sys.argv[3])):
@@ -90,10 +90,11 @@ def races(folder: Path) -> Iterator[Race]:
 
 
 def _first_voxel(title: str, source: Path, dataset: str, depth: int, step: int) -> Iterator[Row]:
-    """Memory is the peak after a voxel has been read from every `step`th slice."""
+    """Memory is the peak after a voxel has been read from every `step`th slice, with the cache of the soak trials."""
+    expected = image()[0, 0, 0]
     start = time.monotonic()
-    with mounts.chunkfs(source) as root:
-        assert read_file(root / dataset, (0, 0, 0))[16] == image()[0, 0, 0]
+    with mounts.chunkfs(source, "--cache-size", "64M") as root:
+        assert read_file(root / dataset, (0, 0, 0))[16] == expected
         seconds = time.monotonic() - start
         thickness = json.loads((root / dataset / "attributes.json").read_text())["blockSize"][2]
         for z in range(0, depth, step):
@@ -102,10 +103,16 @@ def _first_voxel(title: str, source: Path, dataset: str, depth: int, step: int) 
     start = time.monotonic()
     command = [sys.executable, "-c", _THROUGH_THE_API, source, dataset, str(step)]
     first, at, memory = json.loads(subprocess.check_output(command, timeout=600))
-    assert first == image()[0, 0, 0]
+    assert first == expected
     for way, seconds, peak in [*results, ("the API", at - start, memory)]:
         yield f"command to first voxel, {title}, through {way}", seconds, "the target", FIRST_VOXEL_SECONDS, "s"
-        yield f"peak memory, {title}, through {way}", peak, "the limit", MEMORY_MIB, "MiB"
+        yield (
+            f"peak memory of a sweep with a cache of 64M, {title}, through {way}",
+            peak,
+            "the limit",
+            MEMORY_MIB,
+            "MiB",
+        )
 
 
 def slices(folder: Path) -> Iterator[Row]:
