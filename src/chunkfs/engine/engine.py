@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import queue
+import threading
 import time
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
@@ -31,6 +32,9 @@ class Engine:
         # Half the time to live is ours. The kernel, or an HTTP client, may keep our answer for the other half.
         self.cache = Cache(access.cache_size, access.ttl / 2, self.disk)
         self.budget = Budget(max(_LEAST_BUDGET, access.cache_size))
+        # Computing a level's chunk can take minutes, and must not keep those who read stored levels waiting for room.
+        self.levels_budget = Budget(self.budget.capacity // 2)
+        self.level_helpers = threading.Lock()  # held by the one computation that may use more threads
         self.threads = access.threads or usable_cpus()
         self.prefetcher = Prefetcher(self.threads, access.cache_size // 4, access.prefetch)
         # A number that stands for a volume or a dataset in cache keys: quick to hash, and the same after unchanged

@@ -7,12 +7,14 @@ from chunkfs.errors import OptionError
 from chunkfs.formats.nodes import Level
 from chunkfs.grid import Vector, add
 from chunkfs.images import units
-from chunkfs.images.axes import axis_names, base_scale_of, origin_of, scale_of, spatial_axes, spread
+from chunkfs.images.axes import CHANNEL, TIME, axis_names, base_scale_of, origin_of, scale_of, spatial_axes, spread
 from chunkfs.images.cropping import shift_of
 from chunkfs.images.window import Window
 from chunkfs.options import ViewOptions
 
 Numbers = tuple[float, ...]
+
+_NOT_SPACE = (CHANNEL, TIME, "byte", "item")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,13 @@ class Calibration:
         """Where index 0 lies in the coordinates that --crop takes."""
         axes = zip(self.voxel_offset, self.scale, self.base_scale, self.shift, strict=True)
         return tuple(round(index * size / base) + shift for index, size, base, shift in axes)
+
+    @property
+    def space(self) -> tuple[int, ...]:
+        """The axes that a viewer zooms along: x, y and z, or else the first three that could be."""
+        named = tuple(axis for axis, name in enumerate(self.axes) if name in ("x", "y", "z"))
+        others = (axis for axis, name in enumerate(self.axes) if name.rstrip("0123456789") not in _NOT_SPACE)
+        return named or tuple(others)[:3]
 
     @property
     def unit(self) -> str:

@@ -29,12 +29,14 @@ class ImageLevel:
     calibration: Calibration
     stored: Level  # what the source says of it: its format, name, time of change and metadata
     attributes: Mapping[str, Any] | None = None  # the source's own, if it is an array in the source's hierarchy
+    downsampling: str | None = None  # how it is computed, if it is; `stored` is then the last level that is not
 
     @property
     def provenance(self) -> dict[str, Any]:
         """Where it comes from, and the source's metadata that has no meaning in a layout."""
         stored, offset = self.stored, self.calibration.voxel_offset
-        return {**stored.metadata, "format": stored.format, "level": stored.name, "voxelOffset": offset}
+        computed = {"downsampling": self.downsampling} if self.downsampling else {}
+        return {**stored.metadata, "format": stored.format, "level": stored.name, "voxelOffset": offset, **computed}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,11 +13,13 @@ from chunkfs.errors import OptionError
 from chunkfs.formats.nodes import Array, Channel, Level, Pyramid
 from chunkfs.grid import Box, add, negate
 from chunkfs.images.axes import CHANNEL, TIME, axis_names, extent_of, length_of, origin_of, spatial_axes, spread
-from chunkfs.images.calibration import calibrate
+from chunkfs.images.blocks import suits_a_viewer, viewer_chunk_shape
+from chunkfs.images.calibration import Calibration, calibrate
 from chunkfs.images.components import Component, components, parse_dtype
 from chunkfs.images.cropping import cropped
 from chunkfs.images.dataset import Dataset
 from chunkfs.images.image import Form, Image, ImageLevel
+from chunkfs.images.levels.pyramid import with_computed_levels
 from chunkfs.images.window import Window
 from chunkfs.limits import MAX_CHUNK_BYTES
 from chunkfs.options import ViewOptions
@@ -51,7 +53,7 @@ class Planner:
             for level in levels
         )
         image = Image(levels=planned, channels=_channels(pyramid, planned[0]), related=pyramid.related)
-        return self._finish(image, pyramid.is_labels, pyramid.max_id)
+        return with_computed_levels(self._finish(image, pyramid.is_labels, pyramid.max_id), self.options, self.form)
 
     def array(self, array: Array, component: Component) -> Image:
         level = self._level(array.level, array.level, tuple(range(len(array.level.volume.shape))), component, {})
@@ -63,7 +65,10 @@ class Planner:
         images = [self.array(array, self.components(array.level)[0]) for array in arrays]
         image = Image(levels=tuple(each.finest for each in images), attributes=attributes or {})
         known = arrays[0].max_id if max_id is None else max_id
-        return self._finish(image, known is not None or arrays[0].is_labels, known)
+        image = self._finish(image, known is not None or arrays[0].is_labels, known)
+        image = with_computed_levels(image, self.options, self.form)
+        # The group's own attributes may list its levels.
+        return replace(image, is_recalibrated=True) if len(image.levels) > len(arrays) else image
 
     @property
     def is_recalibrating(self) -> bool:
@@ -90,11 +95,16 @@ class Planner:
         window = self._window(level, finest, shown, component)
         for name, index in at.items():
             window = window.at(axis_names(level).index(name), index)
-        return ImageLevel(
-            dataset=Dataset(window, self.engine, declares_fill=self.form.declares_fill),
-            calibration=calibrate(level, finest, window, self.options, override=not self.is_among_others),
-            stored=level,
-        )
+        calibration = calibrate(level, finest, window, self.options, override=not self.is_among_others)
+        if self.options.block_size == "auto":
+            window = _for_a_viewer(window, level, calibration)
+        if (size := math.prod(window.chunk_shape) * component.dtype.itemsize) >= MAX_CHUNK_BYTES:
+            raise OptionError(
+                f"a chunk of {list(window.chunk_shape)} {component.dtype.name} voxels takes {size:,} bytes, "
+                "but the limit is 2 GiB; choose a smaller --block-size"
+            )
+        dataset = Dataset(window, self.engine, declares_fill=self.form.declares_fill)
+        return ImageLevel(dataset=dataset, calibration=calibration, stored=level)
 
     def _window(self, level: Level, finest: Level, shown: tuple[int, ...], component: Component) -> Window:
         options, from_origin = self.options, negate(origin_of(level))
@@ -116,13 +126,7 @@ class Planner:
         if volume.preferred_order != self.form.byte_order:
             volume = replace(volume, preferred_order=self.form.byte_order)
         source = StoredChunks(volume, self.engine)
-        window = Window(source, component, shown, voxels.shift(from_origin), add(corner, from_origin), block)
-        if (size := math.prod(window.chunk_shape) * component.dtype.itemsize) >= MAX_CHUNK_BYTES:
-            raise OptionError(
-                f"a chunk of {list(window.chunk_shape)} {component.dtype.name} voxels takes {size:,} bytes, "
-                "but the limit is 2 GiB; choose a smaller --block-size"
-            )
-        return window
+        return Window(source, component, shown, voxels.shift(from_origin), add(corner, from_origin), block)
 
     def _item_dtype(self, level: Level) -> np.dtype[Any]:
         stored = level.volume.dtype
@@ -167,6 +171,13 @@ class Planner:
         return replace(
             image, is_labels=is_labels, max_id=max_id, is_recalibrated=self.is_recalibrating, warnings=tuple(warnings)
         )
+
+
+def _for_a_viewer(window: Window, level: Level, calibration: Calibration) -> Window:
+    if suits_a_viewer(window.chunk_shape, window.shape, calibration):
+        return window
+    unit = window.component.item_shape + window.pick(level.volume.part_shape or level.volume.chunk_shape)
+    return window.with_chunks(viewer_chunk_shape(window.chunk_shape, window.shape, calibration, unit))
 
 
 def _channels(pyramid: Pyramid, finest: ImageLevel) -> tuple[Channel, ...]:

@@ -49,7 +49,7 @@ class Builder:
             return FixedFolder({}, node.mtime)
         if isinstance(node, Group):
             return self._files(node) if node.holds_only_files else self._group(node, path)
-        if isinstance(node, Array) and self.layout.form.keeps_arrays:
+        if isinstance(node, Array) and self.layout.form.keeps_arrays and not self.planner.options.levels:
             folder = self._by_component(
                 node.level, path, lambda part, at: self._image(self.planner.array(_with_id(node), part), at)
             )
@@ -66,7 +66,7 @@ class Builder:
         if isinstance(dimensions := (group.attributes or {}).get("dimensions"), list):
             folder.documents = self.layout.opaque_array(group)
             folder.opaque_array, folder.depth = group.attributes, len(dimensions)
-            if self.planner.is_recalibrating or self.planner.options.block_size:
+            if self.planner.is_recalibrating or self.planner.options.block_size or self.planner.options.levels:
                 folder.warnings += ("passes through byte for byte, so the view options do not apply to it",)
         return folder
 
@@ -190,6 +190,8 @@ class GroupFolder(FolderEntry):
     @cached_property
     def image(self) -> Image | None:
         arrays = numbered_arrays(self._group) if self._builder.layout.form.native else []
+        if arrays and arrays[0].level.format != "n5" and self._planner.options.levels:
+            return None  # nothing places them as levels, so each becomes a pyramid of its own
         try:
             max_id = _max_id(self._group.attributes)
             return self._planner.own_pyramid(arrays, self._group.attributes, max_id) if arrays else None

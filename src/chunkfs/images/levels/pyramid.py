@@ -1,0 +1,62 @@
+"""Which levels --levels adds to an image."""
+
+from dataclasses import replace
+
+from chunkfs.grid import Box
+from chunkfs.images.blocks import suits_a_viewer, viewer_chunk_shape
+from chunkfs.images.components import Component
+from chunkfs.images.dataset import Dataset
+from chunkfs.images.image import Form, Image, ImageLevel
+from chunkfs.images.levels.computed import ComputedChunks
+from chunkfs.images.levels.halving import Halving
+from chunkfs.images.window import Window
+from chunkfs.options import ViewOptions
+
+_MOST_LEVELS = 64
+
+
+def with_computed_levels(image: Image, options: ViewOptions, form: Form) -> Image:
+    levels = list(image.levels)
+    method = options.downsample or ("mode" if image.is_labels else "mean")
+    is_block_given = isinstance(options.block_size, tuple)
+
+    def is_enough(last: ImageLevel) -> bool:
+        if isinstance(options.levels, int):
+            return len(levels) >= options.levels
+        return len(levels) >= _MOST_LEVELS or _fits_one_chunk(last, is_block_given)
+
+    while options.levels and levels[-1].calibration.space and _real(levels[-1]).size and not is_enough(levels[-1]):
+        levels.append(_coarser(levels[-1], method, is_block_given, form))
+    return replace(image, levels=tuple(levels))
+
+
+def _real(level: ImageLevel) -> Box:
+    window = level.dataset.window
+    return window.in_dataset(window.voxels)
+
+
+def _fits_one_chunk(level: ImageLevel, is_block_given: bool) -> bool:
+    """About, and not by being one huge chunk."""
+    shape, chunks = _real(level).shape, [level.dataset.chunk_shape]
+    if not (is_block_given or suits_a_viewer(chunks[0], level.dataset.shape, level.calibration)):
+        chunks.append(viewer_chunk_shape(chunks[0], level.dataset.shape, level.calibration))
+    return all(shape[axis] <= chunk[axis] * 5 // 4 for chunk in chunks for axis in level.calibration.space)
+
+
+def _coarser(level: ImageLevel, method: str, is_block_given: bool, form: Form) -> ImageLevel:
+    finer, halving = level.dataset, Halving.of(_real(level), level.calibration, method)
+    calibration, chunk_shape = halving.calibrate(level.calibration), finer.chunk_shape
+    if not (is_block_given or suits_a_viewer(chunk_shape, halving.coarser.stop, calibration)):
+        chunk_shape = viewer_chunk_shape(chunk_shape, halving.coarser.stop, calibration)
+    if finer.source.is_stored and not (is_block_given or suits_a_viewer(finer.chunk_shape, finer.shape, calibration)):
+        # Slabs are read in pieces that go into one chunk each, and small blocks many at a time.
+        finer = finer.with_chunks(tuple(side * by for side, by in zip(chunk_shape, halving.factors, strict=True)))
+    source, rank = ComputedChunks(finer, halving, chunk_shape), len(chunk_shape)
+    whole = Component(finer.dtype, (), finer.dtype)
+    window = Window(source, whole, tuple(range(rank)), halving.coarser, (0,) * rank, chunk_shape)
+    return ImageLevel(
+        dataset=Dataset(window, finer.engine, declares_fill=form.declares_fill),
+        calibration=calibration,
+        stored=replace(level.stored, metadata={}),
+        downsampling=method,
+    )
