@@ -67,6 +67,7 @@ def _dataset(path: str, level: ImageLevel, is_labels: bool) -> Facts:
         "voxelOffset": calibration.voxel_offset,
         "cropStart": calibration.crop_start,
         "isLabels": is_labels,
+        "downsampling": level.downsampling,
         "decodedBytes": math.prod(dataset.shape) * dataset.dtype.itemsize,
     }
 

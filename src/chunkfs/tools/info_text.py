@@ -45,9 +45,11 @@ def chunk_text(facts: Facts) -> str:
     if not facts["sources"]:
         lines[0] += ": not stored, so it reads as " + ("the fill value" if facts["exists"] else "zeros")
     for source in facts["sources"]:
-        start, stop = source["start"], source["stop"]
-        span = f"{start} to {stop} ({start:#x} to {stop:#x}), {stop - start:,} bytes"
-        rows = {"file": source["file"], "bytes": span if stop > start else "no range of its own"}
+        rows = {}
+        if "file" in source:  # a computed chunk has none
+            start, stop = source["start"], source["stop"]
+            span = f"{start} to {stop} ({start:#x} to {stop:#x}), {stop - start:,} bytes"
+            rows = {"file": source["file"], "bytes": span if stop > start else "no range of its own"}
         rows |= {name: value for name, value in source.items() if name not in ("file", "start", "stop", "cell")}
         rows["source cell"] = ", ".join(map(str, source["cell"]))
         width = max(map(len, rows))

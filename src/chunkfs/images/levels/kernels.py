@@ -27,7 +27,7 @@ def _mean(voxels: Array, axes: Sequence[int]) -> Array:
         return (total >> bits).astype(dtype)
     # No type is wider, so the bits that the division drops are summed apart.
     rest = _sum(voxels.astype(np.uint8) & low_bits, axes, np.dtype(np.uint8)).astype(dtype)
-    mean = _sum(voxels >> bits, axes, dtype) + (rest >> bits)
+    mean: Array = _sum(voxels >> bits, axes, dtype) + (rest >> bits)
     mean += ((rest & low_bits) + (mean & 1) + almost_half) >> bits
     return mean
 
@@ -50,7 +50,7 @@ def _mode(voxels: Array, axes: Sequence[int]) -> Array:
     corners = [_corner(voxels, axes, at).T for at in itertools.product((0, 1), repeat=len(axes))]
     blocks = np.array(corners, order="C").reshape(len(corners), -1)
     bits = blocks.view(f"u{blocks.itemsize}")  # so that NaN equals NaN
-    mode = blocks[0].copy()
+    mode: Array = blocks[0].copy()
     mixed = np.flatnonzero((bits[1:] != bits[0]).any(axis=0))  # most blocks lie within one segment
     if len(mixed):
         bits = bits.take(mixed, axis=1)

@@ -46,11 +46,10 @@ def _fits_one_chunk(level: ImageLevel, is_block_given: bool) -> bool:
 def _coarser(level: ImageLevel, method: str, is_block_given: bool, form: Form) -> ImageLevel:
     finer, halving = level.dataset, Halving.of(_real(level), level.calibration, method)
     calibration, chunk_shape = halving.calibrate(level.calibration), finer.chunk_shape
-    if not (is_block_given or suits_a_viewer(chunk_shape, halving.coarser.stop, calibration)):
+    if not (is_block_given or suits_a_viewer(chunk_shape, finer.shape, level.calibration)):
         chunk_shape = viewer_chunk_shape(chunk_shape, halving.coarser.stop, calibration)
-    if finer.source.is_stored and not (is_block_given or suits_a_viewer(finer.chunk_shape, finer.shape, calibration)):
-        # Slabs are read in pieces that go into one chunk each, and small blocks many at a time.
-        finer = finer.with_chunks(tuple(side * by for side, by in zip(chunk_shape, halving.factors, strict=True)))
+        if finer.source.is_stored:  # slabs are read in pieces that make one chunk each, and small blocks many at a time
+            finer = finer.with_chunks(tuple(side * by for side, by in zip(chunk_shape, halving.factors, strict=True)))
     source, rank = ComputedChunks(finer, halving, chunk_shape), len(chunk_shape)
     whole = Component(finer.dtype, (), finer.dtype)
     window = Window(source, whole, tuple(range(rank)), halving.coarser, (0,) * rank, chunk_shape)

@@ -36,8 +36,6 @@ class Deferred:
     It equals only itself and never changes its answer, so equal versions still hold equal voxels.
     """
 
-    definition = None  # it means nothing to another process
-
     def __init__(self, survey: Callable[[], Version | None], estimate_mtime: Callable[[], float]) -> None:
         self._survey, self._estimate_mtime = survey, estimate_mtime
         self._lock = threading.Lock()
