@@ -147,7 +147,7 @@ class TreeSpec:
         given = {name: value for name, value in options.items() if value is not None}
         view = {name: given.pop(name) for name in view_names & given.keys()}
         added = _added_sources(add or ())
-        address = "" if added and source is None else normalise_source(source or "")
+        address = "" if added and not source else normalise_source(source or "")
         return cls(address, ViewOptions(**view), AccessOptions(**given), added=added)
 
 

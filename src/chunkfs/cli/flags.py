@@ -7,44 +7,47 @@ from typing import Any, TypeVar
 
 import click
 
+from chunkfs.cli.help import GroupedCommand, GroupedOption
 from chunkfs.errors import printable
 from chunkfs.options import CHANNELS, DIALECTS, DOWNSAMPLINGS, LAYOUTS, ORIGINS, TreeSpec
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-def _option(*names: str, **settings: Any) -> click.Option:
-    return click.Option(names, default=None, **settings)
+def _option(group: str, *names: str, **settings: Any) -> click.Option:
+    return GroupedOption(names, default=None, group=group, **settings)
 
+
+_view, _cache, _remote = (functools.partial(_option, group) for group in ("view", "cache", "remote"))
 
 TREE_OPTIONS = (
-    _option("--layout", type=click.Choice(LAYOUTS), help="The format in which to show SOURCE.  [default: n5]"),
-    _option("--add", metavar="NAME=SOURCE", multiple=True, help="Also show this source, as the folder NAME."),
-    _option("--block-size", metavar="N|X,Y,Z|auto", help="Regroup or split chunks to this shape."),
-    _option("--levels", metavar="N|auto", help="Compute coarser levels, until there are N or one fits in a chunk."),
-    _option("--downsample", type=click.Choice(DOWNSAMPLINGS), help="[default: mode for labels, else mean]"),
-    _option("--origin", type=click.Choice(ORIGINS), help="zero: indices are the source's own coordinates."),
-    _option("--crop", metavar="x0:x1,y0:y1,z0:z1", help="Only this box, in the source's finest-level coordinates."),
-    _option("--channels", type=click.Choice(CHANNELS), help="axis: one array, with channels as its last dimension."),
-    _option("--dialect", type=click.Choice(DIALECTS), help="Write only this family of viewers' attributes."),
-    _option("--resolution", metavar="X,Y,Z", help="Voxel size of the finest level."),
-    _option("--unit", metavar="UNIT", help="Unit of the voxel size, such as nm or um."),
-    _option("--dtype", metavar="TYPE", help="Type of a Blosc2 frame that records none, such as float32."),
-    _option("--max-id", metavar="N", help="Largest label, which Paintera needs."),
-    _option("--labels/--no-labels", help="Whether the values are ids, where SOURCE does not record that."),
-    _option("--all-formats", is_flag=True, help="In a folder, also open TIFF, HDF5, MRC and zip files."),
-    _option("--cache-size", metavar="SIZE", help="Memory for indexes and chunks.  [default: 512M]"),
-    _option("--disk-cache", metavar="DIR", help="Keep computed chunks and remote bytes here between runs."),
-    _option("--disk-cache-size", metavar="SIZE", help="[default: 20G]"),
-    _option("--threads", metavar="N", help="Chunks to decode at once.  [default: the job's CPUs]"),
-    _option("--ttl", metavar="SECONDS", help="Changes to the source show within this time.  [default: 60]"),
-    _option("--prefetch/--no-prefetch", help="Decode ahead of a reader that sweeps.  [default: on]"),
-    _option("--allow-outside", is_flag=True, help="Follow links and URLs out of SOURCE, even when sharing it."),
-    _option("--signed", is_flag=True, help="Use your cloud credentials for s3:// and gs://."),
-    _option("--requester-pays", is_flag=True, help="Accept the charges of a requester-pays bucket; implies --signed."),
-    _option("--endpoint", metavar="URL", help="Server for s3:// or gs://, in the place of Amazon's or Google's."),
-    _option("--forbidden-is-absent", is_flag=True, help="Take 403 for 404, for buckets that deny listing."),
-    _option("--timeout", metavar="SECONDS", help="How long a server may stay silent.  [default: 30]"),
+    _view("--layout", type=click.Choice(LAYOUTS), help="The format in which to show SOURCE.  [default: n5]"),
+    _view("--add", metavar="NAME=SOURCE", multiple=True, help="Also show this source, as the folder NAME."),
+    _view("--all-formats", is_flag=True, help="In a folder, also open TIFF, HDF5, MRC and zip files."),
+    _view("--crop", metavar="x0:x1,y0:y1,z0:z1", help="Only this box, in the source's finest-level coordinates."),
+    _view("--block-size", metavar="N|X,Y,Z|auto", help="Regroup or split chunks to this shape."),
+    _view("--levels", metavar="N|auto", help="Compute coarser levels, until there are N or one fits in a chunk."),
+    _view("--downsample", type=click.Choice(DOWNSAMPLINGS), help="[default: mode for labels, else mean]"),
+    _view("--origin", type=click.Choice(ORIGINS), help="zero: indices are the source's own coordinates."),
+    _view("--channels", type=click.Choice(CHANNELS), help="Folders c0, c1, ... or one array.  [default: by layout]"),
+    _view("--resolution", metavar="X,Y,Z", help="Voxel size of the finest level."),
+    _view("--unit", metavar="UNIT", help="Unit of the voxel size, such as nm or um."),
+    _view("--dtype", metavar="TYPE", help="Type of the values, where SOURCE leaves it open, such as float32."),
+    _view("--labels/--no-labels", help="Whether the values are ids, where SOURCE does not record that."),
+    _view("--max-id", metavar="N", help="Largest label, which Paintera needs; verify finds it."),
+    _view("--dialect", type=click.Choice(DIALECTS), help="In N5, write only this family of viewers' attributes."),
+    _view("--allow-outside", is_flag=True, help="Follow links and URLs out of SOURCE, even when sharing it."),
+    _cache("--cache-size", metavar="SIZE", help="Memory for indexes and chunks.  [default: 512M]"),
+    _cache("--disk-cache", metavar="DIR", help="Keep computed chunks and remote bytes here between runs."),
+    _cache("--disk-cache-size", metavar="SIZE", help="[default: 20G]"),
+    _cache("--threads", metavar="N", help="Chunks to decode at once.  [default: the job's CPUs]"),
+    _cache("--ttl", metavar="SECONDS", help="Changes to the source show within this time.  [default: 60]"),
+    _cache("--prefetch/--no-prefetch", help="Decode ahead of a reader that sweeps.  [default: on]"),
+    _remote("--signed", is_flag=True, help="Use your cloud credentials for s3:// and gs://."),
+    _remote("--requester-pays", is_flag=True, help="Accept the charges of a requester-pays bucket; implies --signed."),
+    _remote("--endpoint", metavar="URL", help="Server for s3:// or gs://, in the place of Amazon's or Google's."),
+    _remote("--forbidden-is-absent", is_flag=True, help="Take 403 for 404, for buckets that deny listing."),
+    _remote("--timeout", metavar="SECONDS", help="How long a server may stay silent.  [default: 30]"),
 )
 TREE_OPTION_NAMES = tuple(str(option.name) for option in TREE_OPTIONS)
 
@@ -62,6 +65,21 @@ def is_debugging() -> bool:
     return logging.getLogger("chunkfs").level == logging.DEBUG
 
 
+class _SourceCommand(GroupedCommand):
+    """SOURCE may be left out if there is an --add. Only the number of arguments tells whether it was."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        arguments = [parameter for parameter in self.params if isinstance(parameter, click.Argument)]
+        before_command = args[: args.index("--")] if "--" in args and arguments[-1].nargs < 0 else args
+        options = [parameter for parameter in self.get_params(ctx) if parameter not in arguments]
+        if any(word.partition("=")[0] == "--add" for word in before_command):
+            parser = click.Command(None, params=options, add_help_option=False).make_parser(ctx)
+            given = parser.parse_args(list(before_command))[1]
+            if len(given) < sum(argument.required and argument.nargs == 1 for argument in arguments):
+                args = ["", *args]
+        return super().parse_args(ctx, args)
+
+
 def source_command(name: str) -> Callable[[Callable[..., Any]], click.Command]:
     """Like `click.command`. Adds SOURCE and the tree's options, which reach the function as its first argument."""
 
@@ -71,7 +89,7 @@ def source_command(name: str) -> Callable[[Callable[..., Any]], click.Command]:
             options = {option: given.pop(option) for option in TREE_OPTION_NAMES}
             return function(TreeSpec.of(source, **options), **given)
 
-        command = click.command(name)(run)
+        command = click.command(name, cls=_SourceCommand)(run)
         command.params = [click.Argument(["source"], type=click.Path(readable=False)), *command.params, *TREE_OPTIONS]
         return debug_flag(command)
 

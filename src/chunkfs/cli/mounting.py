@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from chunkfs.addresses import is_url
-from chunkfs.cli.flags import debug_flag, is_debugging, source_command
+from chunkfs.cli.flags import debug_flag, is_debugging, source_command, warn_of_ending
 from chunkfs.cli.fstab import split_options
 from chunkfs.cli.help import GroupedOption
 from chunkfs.cli.output import write_text
@@ -40,14 +40,15 @@ def _daemon_flags(command: Callable[..., Any]) -> Callable[..., Any]:
 def mount(
     spec: TreeSpec, mountpoint: str, foreground: bool, lists: tuple[str, ...], allow_other: bool, **daemon: str | None
 ) -> None:
-    """Show SOURCE as a read-only N5 tree at MOUNTPOINT.
+    """Show SOURCE at MOUNTPOINT, read-only, as N5 or in another --layout.
 
     Returns once the tree is readable. SOURCE is a path or an http(s)://, s3:// or gs:// URL.
 
     \b
     Examples:
       chunkfs mount /data/em ~/em.n5
-      chunkfs mount /data/wk-dataset ~/wk.n5 --block-size 128
+      chunkfs mount 'scan/*.tif' ~/scan.ome.zarr --layout zarr3 --levels auto
+      chunkfs mount --add raw=/data/em --add cells=/data/cells.b2nd ~/both.n5
       chunkfs mount precomputed://gs://bucket/em ~/em.n5 --crop 0:2048,0:2048,100:200
     """
     from chunkfs.mount import control
@@ -60,7 +61,9 @@ def mount(
     libfuse, log_file = (ours.pop(name, daemon[name]) for name in ("libfuse", "log_file"))
     if libfuse not in (None, "2", "3"):
         raise OptionError("-o libfuse must be 2 or 3")
-    spec = TreeSpec.of(spec.source, **asdict(spec.view) | asdict(spec.access) | ours)
+    added = [*spec.added, ours.pop("add")] if "add" in ours else spec.added
+    spec = TreeSpec.of(spec.source, added, **asdict(spec.view) | asdict(spec.access) | ours)
+    warn_of_ending(mountpoint, spec)
     mountpoint = real_mountpoint(mountpoint)
     if log_file is None and not foreground:
         log_file = control.default_log_file(spec, mountpoint)

@@ -11,6 +11,7 @@ import importlib
 import logging
 import os
 import stat
+import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -19,6 +20,7 @@ from chunkfs.engine.request_threads import MOST_THREADS, RequestThreads
 from chunkfs.errors import AccessDeniedError, ChunkfsError, SourceChangedError, printable
 from chunkfs.layouts.entries import FileEntry
 from chunkfs.mount.files import LookAgainError, OpenFiles, Pages
+from chunkfs.mount.listings import Add, Listings
 from chunkfs.mount.pruning import Pruner
 from chunkfs.mount.session import Session
 from chunkfs.mount.status import STATUS_FILE
@@ -27,6 +29,8 @@ from chunkfs.tree import Tree
 log = logging.getLogger(__name__)
 
 _FILE, _FOLDER = stat.S_IFREG | 0o444, stat.S_IFDIR | 0o555
+_ENCODING = sys.getfilesystemencoding()
+_BLOCK_BYTES = 4096
 _STATUS_PATH = os.fsencode(f"/{STATUS_FILE}")
 _STATUS_SIZE = 16 << 10
 _STATUS_HANDLE = 0
@@ -40,6 +44,7 @@ class Filesystem:
         self.engine = tree.engine
         self._tree = tree
         self._files = OpenFiles(tree)
+        self._listings = Listings(tree)
         self._pruner = pruner
         self._status = status
         self._on_ready = on_ready
@@ -47,7 +52,7 @@ class Filesystem:
 
     def getattr(self, path: bytes, result: Any, info: Any = None) -> int:
         try:
-            entry = None if path == _STATUS_PATH else self._files.stat(os.fsdecode(path)[1:])
+            entry = None if path == _STATUS_PATH else self._files.stat(path.decode(_ENCODING, "surrogateescape")[1:])
         except Exception as error:
             return self._fail(error)
         if isinstance(entry, FileEntry):
@@ -72,7 +77,7 @@ class Filesystem:
             flags.fh, flags.direct_io = _STATUS_HANDLE, 1
             return 0
         try:
-            flags.fh, pages = self._files.open(os.fsdecode(path)[1:])
+            flags.fh, pages = self._files.open(path.decode(_ENCODING, "surrogateescape")[1:])
         except LookAgainError:
             return -errno.ESTALE  # the kernel does so by itself, once
         except Exception as error:
@@ -103,17 +108,22 @@ class Filesystem:
             self._files.release(handle)
         return 0
 
-    def readdir(self, path: bytes, add: Callable[[bytes, int], int]) -> int:
+    def readdir(self, path: bytes, offset: int, add: Add) -> int:
         try:
-            add(b".", _FOLDER)
-            add(b"..", _FOLDER)
-            for name, is_folder in self._tree.children(os.fsdecode(path)):
-                if add(os.fsencode(name), 0 if is_folder is None else _FOLDER if is_folder else _FILE):
-                    return -errno.ENOMEM
+            self._listings.fill(path.decode(_ENCODING, "surrogateescape")[1:], offset, add)
         except (FileNotFoundError, NotADirectoryError):
             return -errno.ESTALE
+        except MemoryError:
+            return -errno.ENOMEM
         except Exception as error:
             return self._fail(error)
+        return 0
+
+    def statfs(self, path: bytes, result: Any) -> int:
+        """A disk that is full of the decoded voxels, so that `df` tells what a raw copy would take."""
+        found = result[0]
+        found.f_bsize = found.f_frsize = _BLOCK_BYTES
+        found.f_blocks, found.f_namemax = max(1, -(-self._tree.decoded_bytes // _BLOCK_BYTES)), 255
         return 0
 
     def init(self) -> None:
@@ -135,13 +145,14 @@ def serve(filesystem: Filesystem, session: Session, mountpoint: str, name: str, 
     version, os.environ["FUSE_LIBRARY_PATH"] = session.version, session.library_name
     binding = importlib.import_module("mfusepy" if version == 3 else "fuse")
 
-    def readdir(path: bytes, buffer: Any, fill: Any, *unused: Any) -> int:
-        def add(name: bytes, mode: int) -> int:
-            kind.st_mode = mode
-            return int(fill(buffer, name, kind, *(0, 0)[: version - 1]))
+    kinds = {None: binding.c_stat(), False: binding.c_stat(st_mode=_FILE), True: binding.c_stat(st_mode=_FOLDER)}
+    flags = (0,) * (version - 2)
 
-        kind = binding.c_stat()
-        return filesystem.readdir(path, add)
+    def readdir(path: bytes, buffer: Any, fill: Any, offset: int, *unused: Any) -> int:
+        def add(name: str, is_folder: bool | None, following: int) -> bool:
+            return not fill(buffer, name.encode(_ENCODING, "surrogateescape"), kinds[is_folder], following, *flags)
+
+        return filesystem.readdir(path, offset, add)
 
     def init(connection: Any, *config: Any) -> None:
         if version == 3:
@@ -158,12 +169,14 @@ def serve(filesystem: Filesystem, session: Session, mountpoint: str, name: str, 
         "open": filesystem.open,
         "read": filesystem.read,
         "release": filesystem.release,
+        "statfs": filesystem.statfs,
         f"readdir{suffix}": readdir,
         f"init{suffix}": init,
     }
     driver = type("Driver", (binding.FUSE,), {name: staticmethod(call) for name, call in callbacks.items()})
-    wanted = SimpleNamespace(use_ns=True, getattr=True, open=True, read=True, release=True, readdir=True, init=True)
-
+    wanted = SimpleNamespace(
+        use_ns=True, **{name.removesuffix(suffix): True for name in callbacks if name != "fgetattr"}
+    )
     label = printable(name)[:255].replace("\\", "\\\\").replace(",", "\\,")  # one option, whatever the source's name
     options = ["ro", "nosuid", "nodev", "subtype=chunkfs", f"fsname={label}", *options]
     options += [f"{kind}_timeout={ttl:f}" for kind in ("attr", "entry", "negative")]

@@ -5,8 +5,10 @@ import errno
 import os
 import select
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import partial
+
+from chunkfs.engine.clients import client
 
 _ROOT_NODE = 1
 _RETURN_POINTERS = ("fuse_setup", "fuse_new", "fuse_new_31", "fuse_get_session", "fuse_session_next_chan")
@@ -14,6 +16,10 @@ _RETURN_POINTERS = ("fuse_setup", "fuse_new", "fuse_new_31", "fuse_get_session",
 
 class _Arguments(ctypes.Structure):
     _fields_ = (("count", c_int), ("values", ctypes.POINTER(c_char_p)), ("is_allocated", c_int))
+
+
+class _Context(ctypes.Structure):
+    _fields_ = (("fuse", c_void_p), ("uid", c_uint), ("gid", c_uint), ("pid", c_int))
 
 
 class Session:
@@ -25,7 +31,7 @@ class Session:
         self.version = version
         self.library_name = library
         self._library = ctypes.CDLL(library)
-        for name in (*_RETURN_POINTERS, "fuse_read_cmd"):
+        for name in (*_RETURN_POINTERS, "fuse_read_cmd", "fuse_get_context"):
             if hasattr(self._library, name):
                 getattr(self._library, name).restype = c_void_p
 
@@ -55,6 +61,7 @@ class Session:
     def receiver(self) -> Callable[[], Callable[[], object] | None]:
         """See `Requests`. They end when the filesystem is unmounted."""
         library, channel = self._library, self._channel
+        client.is_gone = self._is_caller_gone
         buffer = (c_void_p * 16)()  # room for a `fuse_buf` of any release, which libfuse fills in
 
         def receive_2() -> Callable[[], object] | None:
@@ -81,6 +88,23 @@ class Session:
         events = sum(event for _, event in device.poll(None if wait else 0))
         return None if events & ~select.POLLIN else bool(events)
 
+    def _is_caller_gone(self) -> bool:
+        """The kernel does not take back a read when its process ends."""
+        pid = ctypes.cast(self._library.fuse_get_context(), ctypes.POINTER(_Context))[0].pid
+        try:
+            with open(f"/proc/{pid}/stat", "rb") as file:
+                return file.read().rpartition(b") ")[2][:1] == b"Z"
+        except OSError:  # unless we merely cannot see it, as in another namespace or with hidepid
+            return pid > 0 and not _exists(pid)
+
     def invalidate(self, name: bytes) -> None:
         """Have the kernel forget a top-level name, and all below it that is not in use."""
         self._library.fuse_lowlevel_notify_inval_entry(self._channel, c_uint64(_ROOT_NODE), name, c_size_t(len(name)))
+
+
+def _exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return error.errno != errno.ESRCH
+    return True

@@ -3,6 +3,7 @@
 import errno
 import itertools
 import logging
+import math
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -67,6 +68,7 @@ class Tree:
         self.layout = open_layout(spec.view, spec.export)
         self.engine = Engine(spec.access, spec.sources.values())
         self.errors = 0
+        self.decoded_bytes = 0  # of the datasets that have been opened
         self.notes: list[str] = []  # about the source as a whole
         self._epoch = self.engine.cache.epoch
         self._history = History()
@@ -212,6 +214,8 @@ class Tree:
         if self._history.is_dataset(path) and not folder.depth:
             folder = self._history.stand_in(path, folder)
         elif folder.depth and not folder.error:
+            if folder.files and not self._history.is_dataset(path):
+                self.decoded_bytes += math.prod(folder.files.dataset.shape) * folder.files.dataset.dtype.itemsize
             self._history.add_dataset(path, folder.depth)
         is_mounted = self.spec.access.mountpoint is not None
         for warning in (*folder.warnings, *folder.advice * is_mounted):
