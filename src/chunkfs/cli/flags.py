@@ -7,18 +7,20 @@ from typing import Any, TypeVar
 
 import click
 
-from chunkfs.cli.help import GroupedCommand, GroupedOption
+from chunkfs.cli.help import Group, GroupedCommand, GroupedOption
 from chunkfs.errors import printable
 from chunkfs.options import CHANNELS, DIALECTS, DOWNSAMPLINGS, LAYOUTS, ORIGINS, TreeSpec
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-def _option(group: str, *names: str, **settings: Any) -> click.Option:
+def _option(group: Group, *names: str, **settings: Any) -> click.Option:
     return GroupedOption(names, default=None, group=group, **settings)
 
 
-_view, _cache, _remote = (functools.partial(_option, group) for group in ("view", "cache", "remote"))
+_view = functools.partial(_option, "view")
+_cache = functools.partial(_option, "cache")
+_remote = functools.partial(_option, "remote")
 
 TREE_OPTIONS = (
     _view("--layout", type=click.Choice(LAYOUTS), help="The format in which to show SOURCE.  [default: n5]"),

@@ -78,6 +78,14 @@ class ChunkSource(ABC, Generic[Version]):
         """Each chunk's position in `chunks`, with its voxels, in any order."""
         return ((position, self.read(*chunk)) for position, chunk in enumerate(chunks))
 
+    def read_part(self, cell: Cell, version: Version, part: Box) -> NDArray[Any] | None:
+        """Only these voxels, counted from the chunk's corner. None if it is better, or needful, to read it whole."""
+        return None
+
+    def regrouped(self, chunk_shape: Vector) -> "ChunkSource[Any] | None":
+        """The same voxels in larger chunks, if reading those is quicker than putting them together."""
+        return None
+
     def neighbours(self, chunks: Sequence[Found]) -> list[list[int]]:
         """The positions in `chunks`, in groups that `read_many` fetches at one go."""
         return [[position] for position in range(len(chunks))]

@@ -1,6 +1,6 @@
 """Bringing several chunks into the cache at once, each decoded by one thread only."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -25,7 +25,9 @@ def fill_cache(cache: Cache, keys: Sequence[Hashable], load: Callable[[list[int]
             cache.release(keys[position])
 
 
-def shared_chunks(cache: Cache, source: ChunkSource[Any], chunks: Sequence[Found]) -> Decoded:
+def shared_chunks(
+    cache: Cache, source: ChunkSource[Any], chunks: Sequence[Found]
+) -> Generator[tuple[int, NDArray[Any]], None, None]:
     """Like `source.read_many`, for chunks that other cells draw on too."""
 
     def load(positions: list[int]) -> Decoded:

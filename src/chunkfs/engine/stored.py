@@ -1,5 +1,6 @@
 """A format's volume as a source of chunks: merged reads, and errors that name the file."""
 
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,9 +11,10 @@ from numpy.typing import NDArray
 from chunkfs.codecs import Bytes
 from chunkfs.engine.chunks import ChunkSource, Found, T, U
 from chunkfs.engine.engine import Engine
+from chunkfs.engine.parts import PartPolicy
 from chunkfs.errors import SourceError, as_source_error
 from chunkfs.formats.volume import Location, Volume
-from chunkfs.grid import Box, Cell
+from chunkfs.grid import Box, Cell, Vector
 from chunkfs.limits import MAX_INDEX_BYTES
 from chunkfs.scheduler import REQUESTS_IN_FLIGHT
 from chunkfs.storage.ranges import Span, merge
@@ -40,6 +42,11 @@ class StoredChunks(ChunkSource[Location]):
         self.is_remote = self._store is not None and self._store.is_remote
         # No encoding makes a chunk this large, so a longer one is damage and is not worth the memory.
         self._stored_limit = 4 * self.chunk_bytes + (16 << 20)
+        self._parts: PartPolicy | None = None
+        # From a server, each part would cost a request.
+        if not self.is_remote and PartPolicy.may_pay(self.chunk_bytes) and (part_shape := volume.part_shape):
+            self._parts = PartPolicy(self.chunk_shape, part_shape, self.dtype.itemsize, engine.cache.capacity)
+        self._deciding = threading.Lock()
 
     def find(self, cell: Cell) -> Location | None:
         if self.is_remote:
@@ -65,6 +72,19 @@ class StoredChunks(ChunkSource[Location]):
                 if len(positions) > 1:
                     part = memoryview(data)[location.start - whole.start : location.stop - whole.start]
                 yield position, self._decode(cell, location, part)
+
+    def read_part(self, cell: Cell, version: Location, part: Box) -> NDArray[Any] | None:
+        with self._deciding:
+            if self._parts is None or not self._parts.prefers_part(cell, part):
+                return None
+        try:
+            return self._engine.decode(False, self.volume.read_part, cell, version, part)
+        except Exception as error:
+            raise as_source_error(error, version.file)  # noqa: B904
+
+    def regrouped(self, chunk_shape: Vector) -> "StoredChunks | None":
+        volume = self.volume.regrouped(chunk_shape)
+        return None if volume is None else StoredChunks(volume, self._engine)
 
     def neighbours(self, chunks: Sequence[Found]) -> list[list[int]]:
         return [positions for _, positions in self._requests(chunks)]

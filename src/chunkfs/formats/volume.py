@@ -98,6 +98,10 @@ class Volume(ABC):
         """
         return None
 
+    def regrouped(self, chunk_shape: Vector) -> "Volume | None":
+        """The same voxels in larger chunks, if each of those is stored in one piece."""
+        return None
+
     @abstractmethod
     def scan(self, cells: Box) -> Iterator[list[Cell] | SourceError]:
         """Walk the stored cells by listing files and reading indexes, so that the cost follows what is stored.

@@ -1,7 +1,8 @@
 """From decoded source chunks to a dataset's chunk: in its byte order, with the first axis fastest. No I/O."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,10 @@ from chunkfs.errors import SourceError
 from chunkfs.grid import Cell
 from chunkfs.images.geometry import Geometry
 from chunkfs.images.window import Window
+
+Slices = tuple[slice, ...]
+# Given source chunks and the part of each that is wanted, gives those parts with their positions, in any order.
+Reader = Callable[[Sequence[Found], Sequence[Slices]], Generator[tuple[int, NDArray[Any]], None, None]]
 
 
 class Assembler:
@@ -26,6 +31,8 @@ class Assembler:
         hidden = tuple(axis for axis in range(len(window.corner)) if axis not in window.shown)
         # The transposition from the source's axes to the dataset's, with the hidden ones last.
         self._order = (*range(items), *(items + axis for axis in window.shown + hidden))
+        self._is_in_order = self._order == tuple(sorted(self._order))
+        self._inverse = tuple(np.argsort(self._order).tolist())
         self._whole_items = (slice(None),) * items
         self._drop_hidden: Any = (..., *(0,) * len(hidden))
         self._add_hidden: Any = (..., *(None,) * len(hidden))
@@ -33,35 +40,32 @@ class Assembler:
     def convert(self, cell: Cell, voxels: NDArray[Any]) -> NDArray[Any]:
         """The direct path: no copy at all if the decoder's output already has the right order."""
         shape = self._geometry.shape_of(cell)
-        values = self._extract(voxels).transpose(self._order)[self._drop_hidden]
+        values = voxels if self._is_plain else self._extract(voxels)
+        values = (values if self._is_in_order else values.transpose(self._order))[self._drop_hidden]
         if values.shape != shape and (values := values[tuple(map(slice, shape))]).shape != shape:
             raise SourceError(f"decodes to the shape {list(values.shape)}, but its cell has {list(shape)}")
         return compact(np.asfortranarray(values, self._component.dtype))
 
-    def assemble(
-        self, cell: Cell, sources: Sequence[Found], decoded: Iterable[tuple[int, NDArray[Any]]]
-    ) -> NDArray[Any]:
-        """`decoded` gives each source's position in `sources` with its voxels, in any order."""
+    def assemble(self, cell: Cell, sources: Sequence[Found], read: Reader) -> NDArray[Any]:
         geometry, source = self._geometry, self._source
         box = geometry.voxels_of(cell)
         data = box.intersect(geometry.data)
         is_covered = data == box and len(sources) == data.cells(source.chunk_shape).size
         chunk = (np.empty if is_covered else np.zeros)(geometry.shape_of(cell), self._component.dtype, order="F")
-        canvas = chunk[self._add_hidden].transpose(np.argsort(self._order))  # the same memory, with the source's axes
+        canvas = chunk[self._add_hidden].transpose(self._inverse)  # the same memory, with the source's axes
         if source.fill is not None and not is_covered:
             item = np.frombuffer(source.fill, source.dtype).reshape((1,) * len(source.shape))
             canvas[self._whole_items + data.slices(box.start)] = self._extract(item)
 
         cuts = geometry.cuts(box)
-        for position, voxels in decoded:
-            source_cell, version = sources[position]
-            part, target = zip(*map(operator.getitem, cuts, source_cell), strict=True)
-            values, place = self._extract(voxels[part]), canvas[self._whole_items + target]
-            if values.shape != place.shape:  # NumPy would broadcast an axis of length 1
-                raise SourceError(
-                    f"decodes to the shape {list(voxels.shape)}, which is too small", source.where(version)
-                )
-            _copy(values, place)
+        places = [tuple(zip(*map(operator.getitem, cuts, source_cell), strict=True)) for source_cell, _ in sources]
+        # A traceback would keep the generator alive, and with it the reservations that others wait for.
+        with closing(read(sources, [part for part, _ in places])) as decoded:
+            for position, voxels in decoded:
+                values, place = self._extract(voxels), canvas[self._whole_items + places[position][1]]
+                if values.shape != place.shape:  # NumPy would broadcast an axis of length 1
+                    raise SourceError("decodes to a shape that is too small", source.where(sources[position][1]))
+                _copy(values, place)
         return chunk
 
     def _extract(self, voxels: NDArray[Any]) -> NDArray[Any]:

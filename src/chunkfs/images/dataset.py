@@ -16,7 +16,7 @@ from chunkfs.engine.engine import Engine
 from chunkfs.engine.loading import fill_cache, shared_chunks
 from chunkfs.errors import SourceError, UnlistableError, as_source_error
 from chunkfs.grid import Box, Cell, Vector
-from chunkfs.images.assembly import Assembler
+from chunkfs.images.assembly import Assembler, Slices
 from chunkfs.images.geometry import Geometry
 from chunkfs.images.window import Window
 
@@ -35,6 +35,7 @@ class Dataset:
     """
 
     def __init__(self, window: Window, engine: Engine, *, declares_fill: bool = False) -> None:
+        window = window.regrouped() if engine.may_regroup else window
         self.window, self.engine, self.source = window, engine, window.source
         self.shape, self.chunk_shape, self.dtype = window.shape, window.chunk_shape, window.component.dtype
         self.geometry = geometry = Geometry(window)
@@ -53,6 +54,7 @@ class Dataset:
         self.fill_value: np.generic = self.dtype.type(0) if self._shows_fill else self.blank  # of absent chunks
         self._assembler = Assembler(window, geometry)
         self._is_one_to_one = geometry.is_direct and not geometry.shares_sources
+        self._cost_of_one = self.chunk_bytes + self.source.working_bytes(1)
 
     def with_chunks(self, chunk_shape: Vector) -> "Dataset":
         return Dataset(self.window.with_chunks(chunk_shape), self.engine, declares_fill=self._declares_fill)
@@ -73,10 +75,14 @@ class Dataset:
         return self.identity, cell, hash(tuple(sources))
 
     def mtime(self, sources: Sources, default: float) -> float:
+        if len(sources) == 1:
+            return self.source.mtime(sources[0][1])
         return max([self.source.mtime(version) for _, version in sources], default=default)
 
     def cost(self, sources: Sources) -> int:
         """What to take from the budget before `load` or `build`."""
+        if self._is_one_to_one:
+            return self._cost_of_one
         if self.geometry.shares_sources and self.source.chunk_bytes > UNCOUNTED_BYTES:
             sources = [chunk for chunk in sources if (self.source.identity, *chunk) not in self.engine.cache]
         return self.chunk_bytes + self.source.working_bytes(len(sources))
@@ -89,9 +95,7 @@ class Dataset:
         try:
             if self._is_one_to_one and sources:
                 return self._assembler.convert(cell, self.source.read(*sources[0]))
-            # A traceback would keep the generator alive, and with it the reservations that others wait for.
-            with contextlib.closing(self._source_voxels(sources)) as decoded:
-                return self._assembler.assemble(cell, sources, decoded)
+            return self._assembler.assemble(cell, sources, self._read_parts)
         except Exception as error:
             where = self.source.where(sources[0][1]) if sources else None
             raise as_source_error(error, where or f"cell {list(cell)}")  # noqa: B904
@@ -183,6 +187,9 @@ class Dataset:
                 pass
 
     def _first_source(self, cell: Cell) -> Cell | None:
+        if self.geometry.is_direct:
+            only = self.geometry.only_source_cell(cell)
+            return only if only is not None and self._may_be_stored(only) else None
         return next(filter(self._may_be_stored, self.geometry.source_cells(Box.at(cell)).points()), None)
 
     def _may_be_stored(self, source: Cell) -> bool:
@@ -191,11 +198,22 @@ class Dataset:
         except SourceError:
             return True
 
-    def _source_voxels(self, sources: Sources) -> Generator[tuple[int, NDArray[Any]], None, None]:
-        if self.geometry.shares_sources:
-            yield from shared_chunks(self.engine.cache, self.source, sources)
-        else:  # so they are not worth keeping
-            yield from self.source.read_many(sources)
+    def _read_parts(self, sources: Sources, parts: Sequence[Slices]) -> Generator[tuple[int, NDArray[Any]], None, None]:
+        source, cache = self.source, self.engine.cache
+        if not self.geometry.shares_sources:  # so they are not worth keeping
+            yield from ((position, voxels[parts[position]]) for position, voxels in source.read_many(sources))
+            return
+        wholes = []
+        for position, (chunk, part) in enumerate(zip(sources, parts, strict=True)):
+            voxels = None
+            if source.chunk_bytes >= UNCOUNTED_BYTES and (source.identity, *chunk) not in cache:
+                voxels = source.read_part(*chunk, Box(*zip(*[(cut.start, cut.stop) for cut in part], strict=True)))
+            if voxels is None:
+                wholes.append(position)
+            else:
+                yield position, voxels
+        with contextlib.closing(shared_chunks(cache, source, [sources[position] for position in wholes])) as decoded:
+            yield from ((wholes[index], voxels[parts[wholes[index]]]) for index, voxels in decoded)
 
 
 def _batches(cells: Iterator[Cell]) -> Iterator[list[Cell]]:

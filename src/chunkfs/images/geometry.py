@@ -37,6 +37,16 @@ class Geometry:
         self.shares_sources = (
             not is_on_grid or any(map(operator.mod, window.block, step)) or bool(window.component.steps)
         )
+        self._has_data, self._no_cells = self.data.size > 0, Box.of((0,) * len(step))
+        self._axes = [
+            (at, axis, window.corner[axis], window.block[axis], self.data.start[axis], self.data.stop[axis], step[axis])
+            for at, axis in enumerate(window.shown, self._item_axes)
+        ]
+        # In the usual case, a source cell is the cell itself followed by the index of a channel.
+        rank = len(window.shown)
+        is_in_order = window.shown == tuple(range(rank)) and not self._item_axes
+        is_unmoved = not any(window.corner[:rank] + self.data.start[:rank])
+        self._suffix = self._corner_cell[rank:] if is_in_order and is_unmoved else None
 
     def shape_of(self, cell: Cell) -> Vector:
         block = self._window.chunk_shape
@@ -52,6 +62,8 @@ class Geometry:
 
     def only_source_cell(self, cell: Cell) -> Cell | None:
         """A quicker `source_cells`, if `is_direct`."""
+        if self._suffix is not None:
+            return cell + self._suffix
         if any(map(operator.lt, cell, self._data_cells.start)):
             return None
         source = list(self._corner_cell)
@@ -60,11 +72,13 @@ class Geometry:
         return tuple(source)
 
     def source_cells(self, cells: Box) -> Box:
-        if not cells.size:
-            return Box.of((0,) * len(self._span))
-        last = tuple([stop - 1 for stop in cells.stop])
-        voxels = Box(self.voxels_of(cells.start).start, self.voxels_of(last).stop)
-        return voxels.intersect(self.data).cells(self._step)
+        first, last = list(self._corner_cell), [index + 1 for index in self._corner_cell]
+        for at, axis, corner, block, low, high, step in self._axes:
+            start, stop = max(low, corner + cells.start[at] * block), min(high, corner + cells.stop[at] * block)
+            if start >= stop:
+                return self._no_cells
+            first[axis], last[axis] = start // step, -(-stop // step)
+        return Box(tuple(first), tuple(last)) if self._has_data else self._no_cells
 
     def cells_over(self, voxels: Box) -> Box:
         window = self._window

@@ -66,6 +66,13 @@ class Window:
         step = tuple(index * (each == axis) for each in range(len(self.corner)))
         return replace(self, voxels=self.voxels.shift(step), corner=add(self.corner, step))
 
+    def regrouped(self) -> "Window":
+        """The same, over a source whose chunks are the dataset's, if it has such a form."""
+        larger = tuple(map(max, self.block, self.source.chunk_shape))
+        is_on_grid = not any(self.corner[axis] % larger[axis] for axis in self.shown)
+        source = self.source.regrouped(larger) if is_on_grid and larger != self.source.chunk_shape else None
+        return replace(self, source=source) if source else self
+
     def with_chunks(self, chunk_shape: Vector) -> "Window":
         """`chunk_shape` has the dataset's axes."""
         sides = dict(zip(self.shown, chunk_shape[len(self.component.item_shape) :], strict=True))

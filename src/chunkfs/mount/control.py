@@ -18,6 +18,7 @@ from chunkfs.mount.settings import MountSettings
 from chunkfs.mount.status import status
 from chunkfs.mount.table import Mount, mount_at, real_mountpoint
 from chunkfs.options import TreeSpec
+from chunkfs.protection import is_inside_source
 
 SWAPPED = "Are the arguments swapped? SOURCE comes first, then MOUNTPOINT"
 _MOST_HOLDERS_NAMED = 8
@@ -149,7 +150,7 @@ def _refuse_swapped(spec: TreeSpec, path: str) -> None:
     """If the source is what a mount point should be, and the mount point is what a source should be."""
     source = spec.source
     is_pattern = not set(source).isdisjoint("*?[")
-    if is_url(source) or is_pattern or ((mount := mount_at(path)) is not None and mount.is_ours):
+    if not source or is_url(source) or is_pattern or ((mount := mount_at(path)) is not None and mount.is_ours):
         return
     with contextlib.suppress(OSError):  # the steps that follow give the cause
         if not _is_vacant(path) and _is_vacant(source):
@@ -173,8 +174,7 @@ def _refuse_mounted(path: str) -> None:
 
 
 def _is_inside_source(spec: TreeSpec, path: str) -> bool:
-    source = os.path.realpath(spec.source)
-    return not is_url(spec.source) and os.path.commonpath([source, path]) == source
+    return any(is_inside_source(path, source) for source in spec.sources.values())
 
 
 def _refuse_inside_source(spec: TreeSpec, path: str, what: str, consequence: str) -> None:

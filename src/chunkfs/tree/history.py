@@ -1,36 +1,16 @@
 """What readers have been shown, so that its loss is an error. They would take it for zeros, or for another level."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import NamedTuple, NoReturn
+from dataclasses import replace
+from typing import NamedTuple
 
 from chunkfs.cache import Cache
-from chunkfs.codecs import Bytes
-from chunkfs.errors import SourceChangedError, SourceError
+from chunkfs.errors import SourceChangedError
 from chunkfs.formats.nodes import Level, Pyramid
-from chunkfs.formats.volume import Location, Volume
-from chunkfs.grid import Box, Cell
+from chunkfs.formats.unreadable import UnreadableVolume
 from chunkfs.layouts.entries import FolderEntry
 from chunkfs.tree.broken import BrokenFolder
 
 _LOST = "was removed or lost its metadata while in use; restore it, or mount again"
-
-
-@dataclass(frozen=True, kw_only=True)
-class _LostVolume(Volume):
-    name: str
-
-    def locate(self, cell: Cell) -> NoReturn:
-        raise SourceChangedError(_LOST, self.name)
-
-    def decode(self, cell: Cell, location: Location, data: Bytes) -> NoReturn:
-        self.locate(cell)
-
-    def scan(self, cells: Box) -> Iterator[SourceError]:
-        yield SourceChangedError(_LOST, self.name)
-
-    def describe(self, cell: Cell | None = None) -> dict[str, str | int]:
-        return {"encoding": "unreadable"}
 
 
 class _Levels(NamedTuple):
@@ -85,5 +65,5 @@ class History:
 
 
 def _lost(path: str, level: Level) -> Level:
-    old, name = level.volume, f'{path or "the source"}, level "{level.name}"'
-    return replace(level, volume=_LostVolume(shape=old.shape, chunk_shape=old.chunk_shape, dtype=old.dtype, name=name))
+    old, error = level.volume, SourceChangedError(_LOST, f'{path or "the source"}, level "{level.name}"')
+    return replace(level, volume=UnreadableVolume.of(error, old.shape, old.chunk_shape, old.dtype))

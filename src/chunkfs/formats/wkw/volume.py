@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -75,6 +75,13 @@ class WkwVolume(Volume):
         if location.detail != "raw":
             return None
         return read_raw(location.file, location.start, self.dtype, self._strides, part)
+
+    def regrouped(self, chunk_shape: Vector) -> "WkwVolume | None":
+        """In Morton order, the blocks of an aligned cube follow each other."""
+        side = chunk_shape[0]
+        if chunk_shape != (side, side, side, self.header.channels) or self.header.file_side % side:
+            return None
+        return replace(self, chunk_shape=chunk_shape, header=replace(self.header, block_side=side))
 
     def scan(self, cells: Box) -> Iterator[list[Cell] | SourceError]:
         """Every block of a file exists, so names are enough."""
@@ -162,20 +169,22 @@ class WkwVolume(Volume):
     def _decode_other(self, cell: Cell, stored: _OtherBlocks, data: memoryview) -> NDArray[Any]:
         header, ours, theirs = stored.header, self.header.block_side, stored.header.block_side
 
-        def block(number: int) -> NDArray[Any]:
-            values: Bytes = data[stored.edges[number] : stored.edges[number + 1]]
-            if header.encoding != "raw":
-                values = _expand(values, header.block_bytes)
-            return np.ndarray((theirs, theirs, theirs, header.channels), self.dtype, values, 0, _strides(header))
+        def block(number: int) -> Bytes:
+            values = data[stored.edges[number] : stored.edges[number + 1]]
+            return values if header.encoding == "raw" else _expand(values, header.block_bytes)
 
         if theirs > ours:
             corner = tuple([index * ours % theirs for index in cell[:3]])
-            return block(0)[Box.of((ours,) * 3).shift(corner).slices((0, 0, 0))].copy("F")
-        voxels, morton = np.empty(self.chunk_shape, self.dtype, "F"), morton_table(ours // theirs)
-        for x, y, z in Box.of((len(morton),) * 3).points():
-            target = Box.of((theirs,) * 3).shift((x * theirs, y * theirs, z * theirs)).slices((0, 0, 0))
-            voxels[target] = block(morton[x] | morton[y] << 1 | morton[z] << 2)
-        return voxels
+            whole: NDArray[Any] = np.ndarray(
+                (*[theirs] * 3, header.channels), self.dtype, block(0), 0, _strides(header)
+            )
+            return whole[Box.of((ours,) * 3).shift(corner).slices((0, 0, 0))].copy("F")
+        # NumPy is slow over many short rows, so each row of a block moves as one item.
+        row, morton = np.dtype((np.void, _strides(header)[1])), morton_table(count := ours // theirs)
+        rows = np.empty((count, theirs, count, theirs, count), row)
+        for x, y, z in itertools.product(range(count), repeat=3):
+            rows[z, :, y, :, x] = np.ndarray((theirs, theirs), row, block(morton[x] | morton[y] << 1 | morton[z] << 2))
+        return np.ndarray(self.chunk_shape, self.dtype, rows, 0, self._strides)
 
 
 def _strides(header: Header) -> Vector:
