@@ -66,7 +66,7 @@ def test_a_failure_is_one_line_and_no_output(source, command, path, cause):
 
 @pytest.mark.parametrize("arguments", [["ls", "s0"], ["cat", "attributes.json"], ["info"], ["verify"]])
 def test_a_closed_pipe_ends_a_command_quietly(tmp_path, arguments):
-    create_precomputed(tmp_path, (1 << 20, 16, 16), "uint8")
+    create_precomputed(tmp_path, (1 << 20, 16, 16), "uint8")[0, 0, 0] = 1
     reader, writer = os.pipe()
     os.close(reader)
     with open(writer, "wb") as pipe:

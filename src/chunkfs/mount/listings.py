@@ -49,8 +49,8 @@ class Listings:
         cursor = self._paused.pop(path)
         if cursor is None or not offset or offset < cursor.position:  # another reader may have taken it further
             cursor = _Cursor(self._children(path))
-        for following, child in enumerate(cursor.read_from(offset), offset + 1):
-            if not add(*child, following):
+        for following, (name, is_folder) in enumerate(cursor.read_from(offset), offset + 1):
+            if not add(name, is_folder, following):
                 break
         self._paused.put(path, cursor)
 

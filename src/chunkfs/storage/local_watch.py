@@ -89,7 +89,7 @@ class LocalWatch(Watch):
     def _check(self, volume: str, folder: str, stat: os.stat_result, missing: str | None) -> None:
         """`folder` is the last on the way that exists. It lacks a folder named like `missing`, or else only a file."""
         known, landmark = self._known(volume, folder), self._landmarks.of(volume)
-        since = max(self._opened, landmark.seen - _TICK)
+        since = max(self._opened, landmark.seen - _TICK, landmark.forget_before)
         is_same = known is None or known.identity == (stat.st_dev, stat.st_ino)
         is_changed = _changed(stat) > since if known is None or known.mtime is None else known.mtime != stat.st_mtime_ns
         with suppress(OSError):  # a folder that may be entered but not listed gives no evidence
