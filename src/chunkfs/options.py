@@ -28,6 +28,8 @@ LAYOUTS = {
     "n5": LayoutName("n5", (".n5",)),
     "zarr3": LayoutName("zarr", (".ome.zarr", ".zarr")),
     "zarr2": LayoutName("zarr", (".ome.zarr", ".zarr")),
+    "precomputed": LayoutName("precomputed", (".precomputed",)),
+    "tiff": LayoutName("tiff", (".tiffs", ".tif", ".tiff")),
 }
 
 _MOST_LEVELS = 32

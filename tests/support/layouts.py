@@ -1,9 +1,11 @@
 """Each layout as its specification and other libraries' readers see it, for the suites that all layouts must pass."""
 
+import io
 import struct
 
 import numpy as np
 import tensorstore as ts
+import tifffile
 
 from support.samples import SIDE
 
@@ -55,7 +57,47 @@ class Zarr(N5):
         return data == np.pad(part, [(0, SIDE - size) for size in part.shape]).tobytes("F")
 
 
-LAYOUTS = {"n5": N5(), "zarr3": Zarr("zarr3", "c/"), "zarr2": Zarr("zarr", "")}
+class Pyramids(N5):
+    """Layouts in which a lone array is a pyramid of one level."""
+
+    def dataset(self, path):
+        return path if path.rpartition("/")[2] == "s0" else f"{path}/s0".lstrip("/")
+
+
+class Precomputed(Pyramids):
+    def read(self, path):
+        return _read("neuroglancer_precomputed", path.parent, scale_metadata={"key": path.name})[..., 0]
+
+    def name(self, cell, shape):
+        return "_".join(f"{at * SIDE}-{min(at * SIDE + SIDE, size)}" for at, size in zip(cell, shape, strict=True))
+
+    def holds(self, data, array, cell):
+        return data == self.part(array, cell).tobytes("F")
+
+
+class Tiff(Pyramids):
+    """A cell is the index of a slice."""
+
+    def read(self, path):
+        return np.stack([tifffile.imread(file) for file in sorted(path.glob("*.tif"))]).T
+
+    def cells(self, shape):
+        return list(range(shape[2]))
+
+    def name(self, cell, shape):
+        return f"z{cell:05}.tif"
+
+    def holds(self, data, array, cell):
+        return np.array_equal(tifffile.imread(io.BytesIO(data)).T, array[:, :, cell])
+
+
+LAYOUTS = {
+    "n5": N5(),
+    "zarr3": Zarr("zarr3", "c/"),
+    "zarr2": Zarr("zarr", ""),
+    "precomputed": Precomputed(),
+    "tiff": Tiff(),
+}
 
 
 def copy_out(tree, folder, path=""):

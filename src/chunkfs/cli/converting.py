@@ -51,7 +51,11 @@ def verify(spec: TreeSpec, path: str, scheduler: str | None) -> int:
 @source_command("export")
 @click.argument("dest", type=click.Path(readable=False))
 @click.option("--path", default="", metavar="PATH", help="Export only this group or dataset, as the root of DEST.")
-@click.option("--compression", type=click.Choice(writing.NAMES), help="[default: gzip for N5, zstd for Zarr]")
+@click.option(
+    "--compression",
+    type=click.Choice((*writing.NAMES, "compressed_segmentation")),
+    help="[default: gzip for N5, zstd for Zarr, compressed_segmentation for precomputed labels, else raw]",
+)
 @click.option("--level", type=int, metavar="N", help="Of the compression.  [default: its usual one; 6 for gzip]")
 @click.option("--shard-size", metavar="N|X,Y,Z", help="With --layout zarr3, gather chunks in shards of this shape.")
 @_scheduler_flag
@@ -65,6 +69,7 @@ def export(spec: TreeSpec, dest: str, path: str, scheduler: str | None, **storin
       chunkfs export /data/em /scratch/em.n5
       chunkfs export /data/wk-dataset color.n5 --path color --block-size 128 --compression zstd
       chunkfs export /data/em em.ome.zarr --layout zarr3 --shard-size 1024
+      chunkfs export /data/em cut --layout tiff --crop 2048:3072,2048:3072,100:200
       chunkfs export /data/em /scratch/em.n5 --scheduler tcp://head:8786
     """
     from chunkfs.tools.export import export as write
@@ -73,11 +78,11 @@ def export(spec: TreeSpec, dest: str, path: str, scheduler: str | None, **storin
     with open_tree(replace(spec, export=ExportOptions(**storing)), quiet=True) as tree:
         tally = write(tree, dest, path, scheduler)
     resumed = f" ({tally.kept:,} kept from an earlier run)" if tally.kept else ""
-    say(f"Exported {_amount(tally.chunks, tally.files)} to {dest}{resumed}.")
+    say(f"Exported {_amount(tally.chunks, tally.files, tree.layout.word_for_chunk)} to {dest}{resumed}.")
 
 
-def _amount(chunks: int, files: int) -> str:
-    return count(chunks, "chunk") + (f" and {count(files, 'plain file')}" if files else "")
+def _amount(chunks: int, files: int, word: str = "chunk") -> str:
+    return count(chunks, word) + (f" and {count(files, 'plain file')}" if files else "")
 
 
 COMMANDS = (verify, export)

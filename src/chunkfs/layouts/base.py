@@ -20,6 +20,9 @@ class Layout(ABC):
     has_shards = False
     consolidates = False
     shows_related = False  # whether an image's folder holds its meshes, skeletons and segment properties
+    has_standalone_levels = True  # whether a level's folder can be read without the image's metadata
+    records_max_id = True
+    word_for_chunk = "chunk"
 
     def __init__(self, options: ViewOptions, export: ExportOptions | None, compressions: Collection[str]) -> None:
         """`compressions` are those that an export may use, the default first."""
@@ -28,7 +31,7 @@ class Layout(ABC):
         name = "raw" if export is None else export.compression or next(iter(compressions))
         if name not in compressions:
             raise OptionError(f"--layout {self.name} takes the --compression {', '.join(compressions)}, not {name}")
-        self.compression = Compression.of(name, export.level if export else None)
+        self.compression = self._compression(name, export.level if export else None)
         self.shard_size = export.shard_size if export else None
         if self.shard_size and not self.has_shards:
             raise OptionError("--shard-size needs --layout zarr3")
@@ -55,3 +58,6 @@ class Layout(ABC):
     def consolidate(self, documents: Documents, below: Mapping[str, Documents]) -> Documents:
         """A group's metadata, with a copy of that of every folder below it. Called only if `consolidates`."""
         return documents
+
+    def _compression(self, name: str, level: int | None) -> Compression:
+        return Compression.of(name, level)

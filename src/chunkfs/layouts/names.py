@@ -1,8 +1,11 @@
 """What a layout calls the cells of a dataset."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
+import numpy as np
+
+from chunkfs.errors import SourceError
 from chunkfs.grid import Box, Cell, Vector, parse_index
 from chunkfs.images.dataset import Dataset
 
@@ -10,6 +13,8 @@ Steps = tuple[str, ...]  # of a path below the dataset's top folder
 
 # Above the leaves, folders are listed without asking what they hold, unless there would be more than this.
 _MOST_FOLDERS = 100_000
+# Up to this many cells can be tried one by one, to find those that a damaged index hides.
+_MOST_TO_TRY = 1 << 22
 
 
 class Names(ABC):
@@ -69,3 +74,29 @@ class NestedNames(Names):
                 return None
             cell[axis] = index
         return tuple(cell)
+
+
+def listed_cells(dataset: Dataset) -> Iterator[Cell]:
+    """The cells that exist or are in doubt, each once. If those in doubt cannot be named, it ends with the cause."""
+    given = np.zeros(dataset.grid.stop, bool) if dataset.grid.size <= _MOST_TO_TRY else None
+    damage = None
+    for batch in dataset.scan():
+        if isinstance(batch, SourceError):
+            damage = damage or batch
+            continue
+        for cell in batch:
+            if given is not None:
+                given[cell] = True
+            yield cell
+    if damage is None:
+        return
+    if given is None:
+        raise damage
+
+    def if_not_absent(cell: Cell) -> Cell | None:
+        try:
+            return None if dataset.find(cell) is None else cell
+        except SourceError:
+            return cell
+
+    yield from filter(None, dataset.source.map(if_not_absent, (at for at in dataset.grid.points() if not given[at])))

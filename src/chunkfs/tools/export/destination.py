@@ -18,7 +18,7 @@ import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, TypeVar
 
 from chunkfs.codecs import Bytes
 from chunkfs.engine.fingerprint import digest
@@ -26,6 +26,9 @@ from chunkfs.errors import ChunkfsError
 from chunkfs.grid import parse_index
 
 WORK_FOLDER = "chunkfs-unfinished-export"
+UNFINISHED = ".unfinished"  # ends the names of files that would open as data before the export is whole
+
+K = TypeVar("K")
 
 _VERSION = 2
 _MARKER, _LOCK, _RECEIPTS = "export.json", "lock", "receipts"
@@ -47,29 +50,23 @@ class Destination:
 
     def write(self, path: str, parts: Iterable[Bytes], origin: str | None = None) -> None:
         """Put a file in place whole, or not at all. `origin` names the version of the source that it was made from."""
-        target = f"{self.root}/{path}"
-        temporary = f"{self.root}/{WORK_FOLDER}/{self.run}/{uuid.uuid4().hex}"
-        try:
+        with self._temporaries([path]) as (temporary,):
             with open(temporary, "xb") as file:
                 file.writelines(parts)
-            if origin is not None:
-                with open(self._receipts(path), "ab", buffering=0) as receipts:
-                    receipts.write(_receipt(path, origin, os.stat(temporary)))
-            try:
-                os.replace(temporary, target)
-            except FileNotFoundError:
-                os.stat(temporary)  # if that is what is missing, this run is over and must not make folders
-                os.makedirs(os.path.dirname(target), exist_ok=True)
-                os.replace(temporary, target)
-        except BaseException as error:
-            with contextlib.suppress(OSError):
-                os.unlink(temporary)
-            if isinstance(error, FileNotFoundError):
-                cause = "another export has taken over, or this machine does not share the folder"
-                raise ExportError(f"{self.root}: the work folder is not there; {cause}") from None
-            if isinstance(error, OSError):
-                raise _failure(error, target) from None
-            raise
+            self._land(temporary, path, origin)
+
+    def write_together(self, paths: Mapping[K, str], pieces: Iterable[tuple[K, Bytes]], origin: str | None) -> None:
+        """Like `write`, for files whose pieces come in turns. There may be more of them than can be open at once."""
+        with self._temporaries(list(paths.values())) as names:
+            temporaries = dict(zip(paths, names, strict=True))
+            for key, piece in pieces:
+                with open(temporaries[key], "ab") as file:
+                    file.write(piece)
+            for key, path in paths.items():
+                self._land(temporaries[key], path, origin)
+
+    def rename(self, path: str, to: str) -> None:
+        os.replace(f"{self.root}/{path}", f"{self.root}/{to}")
 
     def holds(self, path: str, origin: str | None) -> bool:
         """Whether an earlier run wrote this file from the same `origin`, and it has not been touched since."""
@@ -109,6 +106,34 @@ class Destination:
         finally:
             os.close(descriptor)
 
+    @contextlib.contextmanager
+    def _temporaries(self, paths: list[str]) -> Iterator[list[str]]:
+        temporaries = [f"{self.root}/{WORK_FOLDER}/{self.run}/{uuid.uuid4().hex}" for _ in paths]
+        try:
+            yield temporaries
+        except BaseException as error:
+            for temporary in temporaries:
+                with contextlib.suppress(OSError):
+                    os.unlink(temporary)
+            if isinstance(error, FileNotFoundError):
+                cause = "another export has taken over, or this machine does not share the folder"
+                raise ExportError(f"{self.root}: the work folder is not there; {cause}") from None
+            if isinstance(error, OSError):
+                raise _failure(error, f"{self.root}/{paths[0]}") from None
+            raise
+
+    def _land(self, temporary: str, path: str, origin: str | None) -> None:
+        target = f"{self.root}/{path}"
+        if origin is not None:
+            with open(self._receipts(path), "ab", buffering=0) as receipts:
+                receipts.write(_receipt(path, origin, os.stat(temporary)))
+        try:
+            os.replace(temporary, target)
+        except FileNotFoundError:
+            os.stat(temporary)  # if that is what is missing, this run is over and must not make folders
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            os.replace(temporary, target)
+
     def _receipts(self, path: str) -> str:
         """Neighbouring chunks share a file of receipts, which so stays short however large the export is."""
         steps = path.split("/")
@@ -135,9 +160,8 @@ def claim(
             _lock(lock, root)
             is_resumed = os.path.exists(f"{work}/{_MARKER}")
             is_from_version_1 = is_resumed and _require_same(root, {_VERSION: identity, 1: in_version_1}) == 1
-            if (
-                not is_resumed and set(os.listdir(root)) - _NOT_DATA
-            ):  # another export finished just now, or was killed as it did
+            # Data without a marker: another export finished just now, or was killed as it did.
+            if not is_resumed and set(os.listdir(root)) - _NOT_DATA:
                 shutil.rmtree(work, ignore_errors=True)
                 _require_empty(root)
             _remove_folders(work, keep=_RECEIPTS)

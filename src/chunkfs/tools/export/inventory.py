@@ -29,6 +29,11 @@ class Inventory:
     def datasets(self) -> Iterator[tuple[str, StoredFiles]]:
         return ((path, folder.stored) for path, folder in self.folders.items() if folder.stored)
 
+    def is_related_store(self, path: str) -> bool:
+        """Whether the folder holds the meshes, skeletons or segment properties of the image above it."""
+        folder, above = self.folders[path], self.folders.get(path.rpartition("/")[0])
+        return bool(above and above.image and above.image.related and not (folder.may_hold_datasets or folder.depth))
+
     def chunk_at(self, path: str) -> tuple[StoredFiles, tuple[str, ...]] | None:
         """The dataset that a file lies in, and the steps from there."""
         steps: tuple[str, ...] = ()
@@ -42,6 +47,12 @@ class Inventory:
 def take_inventory(tree: Tree, top: str) -> Inventory:
     if isinstance(tree.lookup(top), FileEntry) or (tree.folder(top).is_inside_array and not tree.folder(top).error):
         raise OptionError(f"--path must name a group or a dataset, which {top} is not")
+    if tree.folder(top).stored and not tree.layout.has_standalone_levels:
+        above = top.rpartition("/")[0]
+        remedy = f"pass --path {above}" if above else "leave out --path"
+        raise OptionError(
+            f"--layout {tree.layout.name} cannot export one level without the rest of its image; {remedy}"
+        )
     inventory = Inventory()
     for path, folder in tree.walk(top):
         if error := folder.error or folder.damage:
@@ -54,7 +65,7 @@ def take_inventory(tree: Tree, top: str) -> Inventory:
         key_store = join(path, _KEY_STORE_METADATA)
         if not (folder.may_hold_datasets or folder.depth) and isinstance(tree.lookup(key_store), FileEntry):
             inventory.last_files[key_store] = tree.read_bytes(key_store)
-        if (image := folder.image) and image.is_labels:
+        if (image := folder.image) and image.is_labels and tree.layout.records_max_id:
             inventory.labels.setdefault(join(path, "s0" * image.is_pyramid), path)
     return inventory
 
@@ -62,4 +73,5 @@ def take_inventory(tree: Tree, top: str) -> Inventory:
 def signature_of(files: StoredFiles) -> str:
     """Stands for all but the source's files that decides how a dataset's chunks come out."""
     level = files.level
-    return digest(spell_definition((files.dataset.window, level.dataset.chunk_shape, level.stored.name))).hex()
+    deciding = files.dataset.window, level.dataset.chunk_shape, level.calibration, level.stored.name
+    return digest(spell_definition(deciding)).hex()

@@ -1,21 +1,22 @@
 """The course of an export."""
 
+import contextlib
+import itertools
 import json
 import logging
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 
-from chunkfs.errors import SourceChangedError, SourceError, printable
+from chunkfs.errors import SourceChangedError, SourceError, UnlistableError, printable
 from chunkfs.layouts.chunks import StoredFiles
 from chunkfs.layouts.entries import FileEntry
-from chunkfs.layouts.n5.blocks import compression_attribute
-from chunkfs.layouts.strict_json import to_json
+from chunkfs.layouts.interleaved import InterleavedFiles
 from chunkfs.options import ViewOptions
 from chunkfs.storage.urls import redact
 from chunkfs.tools.contents import plain_files
 from chunkfs.tools.export import version1
-from chunkfs.tools.export.destination import ExportError, claim
+from chunkfs.tools.export.destination import UNFINISHED, ExportError, claim
 from chunkfs.tools.export.inventory import Inventory, signature_of, take_inventory
 from chunkfs.tools.export.writing import Chunks, Files, Job, Tally, write
 from chunkfs.tools.progress import Progress
@@ -34,21 +35,23 @@ def export(tree: Tree, target: str, top: str, scheduler: str | None) -> Tally:
     inventory = take_inventory(tree, top)
     root = output_path(tree, target, inventory.folders)
     for warning in _warnings(tree, inventory):
-        log.warning("%s", printable(warning))
+        _warn(warning)
 
     identity = _identity(tree, top, inventory)
-    earlier = version1.comparable(identity, json.dumps(compression_attribute(tree.layout.compression)))
+    earlier = version1.comparable(identity, tree.layout)
     # In this order, a scheduler that does not answer leaves no trace in DEST.
     with open_workers(tree, scheduler) as workers, claim(root, identity, earlier) as destination:
         job = Job(top, destination, frozenset(inventory.labels))
         if destination.is_resumed:
             _clear_outdated(tree, job, inventory)
 
-        def plan() -> Iterator[Chunks | Files]:
-            return _plan(job, inventory, workers.task_bytes)
+        def plan(warn: Callable[[str], None]) -> Iterator[Chunks | Files]:
+            return itertools.chain(
+                _plan_files(job, inventory, workers.task_bytes, warn), _plan_chunks(job, inventory, workers.task_bytes)
+            )
 
-        with Progress("export", lambda: (task.nbytes for task in plan())) as progress:
-            for task, done in run(workers, write, plan()):
+        with Progress("export", lambda: (task.nbytes for task in plan(lambda warning: None))) as progress:
+            for task, done in run(workers, write, plan(_warn)):
                 tally.add(done)
                 progress.advance(task.nbytes)
 
@@ -56,6 +59,8 @@ def export(tree: Tree, target: str, top: str, scheduler: str | None) -> Tally:
         for path in inventory.folders:
             os.makedirs(f"{root}/{job.target(path)}", exist_ok=True)
         destination.flush()
+        for target in _named_last(job, inventory):
+            destination.rename(target + UNFINISHED, target)
         for path, data in reversed(inventory.last_files.items()):  # children first, and the root last of all
             destination.write(job.target(path), [data])
         destination.flush()
@@ -66,7 +71,10 @@ def _identity(tree: Tree, top: str, inventory: Inventory) -> dict[str, str]:
     options = {name: value for name, value in vars(tree.spec.view).items() if value != getattr(ViewOptions, name)}
     if options.get("channels") == tree.layout.form.channels:
         del options["channels"]
-    sources = [os.path.realpath(each) if os.path.isabs(each) else redact(each) for each in tree.spec.sources.values()]
+    sources = [
+        f"{name}=" * bool(name) + (os.path.realpath(address) if os.path.isabs(address) else redact(address))
+        for name, address in tree.spec.sources.items()
+    ]
     return {
         "source": " and ".join(sources),
         "path": top or "/",
@@ -75,6 +83,10 @@ def _identity(tree: Tree, top: str, inventory: Inventory) -> dict[str, str]:
         "shard size": str(tree.layout.shard_size),
         "metadata of the source": inventory.signature,
     }
+
+
+def _warn(warning: str) -> None:
+    log.warning("%s", printable(warning))
 
 
 def _warnings(tree: Tree, inventory: Inventory) -> Iterator[str]:
@@ -90,18 +102,23 @@ def _confirm(tree: Tree, top: str, before: Inventory, tally: Tally) -> Inventory
     tree.refresh()
     after = take_inventory(tree, top)
     for path, folder in before.folders.items():
-        now = after.folders.get(path)
-        if (
-            now is None
-            or to_json(now.documents) != to_json(folder.documents)
-            or bool(now.stored) != bool(folder.stored)
-        ):
+        if path not in after.folders or bool(after.folders[path].stored) != bool(folder.stored):
             raise SourceChangedError("was changed or removed during the export", path or tree.name)
+    for path, data in before.last_files.items():
+        if after.last_files.get(path) != data:
+            raise SourceChangedError("was changed or removed during the export", path.rpartition("/")[0] or tree.name)
     if not tally.largest_ids:
         return before
     tree.refresh({before.labels[path]: found for path, found in tally.largest_ids.items()})
     updated = take_inventory(tree, top).last_files
-    return replace(before, last_files={path: updated[path] for path in before.last_files})
+    return replace(before, last_files={path: updated.get(path, data) for path, data in before.last_files.items()})
+
+
+def _named_last(job: Job, inventory: Inventory) -> Iterator[str]:
+    """The files that end in UNFINISHED until all are written."""
+    for path, files in inventory.datasets():
+        for cells in files.sets() if isinstance(files, InterleavedFiles) else ():
+            yield from (job.chunk_target(path, files, cell) for cell in cells)
 
 
 def _clear_outdated(tree: Tree, job: Job, inventory: Inventory) -> None:
@@ -109,11 +126,15 @@ def _clear_outdated(tree: Tree, job: Job, inventory: Inventory) -> None:
     destination = job.destination
     for path in inventory.last_files:
         destination.remove(job.target(path))
+    for target in _named_last(job, inventory):
+        with contextlib.suppress(FileNotFoundError):
+            destination.rename(target, target + UNFINISHED)
 
     def is_wanted(target: str) -> tuple[str, bool]:
         path = join(job.top, target)
-        if (found := inventory.chunk_at(path)) is not None and (cell := found[0].names.cell(found[1])) is not None:
-            return target, found[0].find(cell) is not None
+        found = inventory.chunk_at(path.removesuffix(UNFINISHED))
+        if found is not None and (cell := found[0].names.cell(found[1])) is not None:
+            return target, isinstance(found[0], InterleavedFiles) or found[0].find(cell) is not None
         if isinstance(tree.lookup(path), FileEntry):
             return target, True
         if target.rpartition("/")[2] in tree.layout.reserved:
@@ -125,14 +146,19 @@ def _clear_outdated(tree: Tree, job: Job, inventory: Inventory) -> None:
             destination.remove(target)
 
 
-def _plan(job: Job, inventory: Inventory, task_bytes: int) -> Iterator[Chunks | Files]:
+def _plan_files(job: Job, inventory: Inventory, task_bytes: int, warn: Callable[[str], None]) -> Iterator[Files]:
     for path, folder in inventory.folders.items():
         for found in () if folder.stored else pack(plain_files(folder, folder.documents), _FILE_BYTES, task_bytes):
+            if isinstance(found, UnlistableError) and inventory.is_related_store(path):
+                warn(f"{path}: all but its info will be left out: {found}")
+                continue
             if isinstance(found, SourceError):
                 raise found
             paths = [file for file in found if join(path, file) not in inventory.last_files]
             yield Files(job, path, paths, len(paths) * _FILE_BYTES)
 
+
+def _plan_chunks(job: Job, inventory: Inventory, task_bytes: int) -> Iterator[Chunks]:
     # Channels and fields go into the same tasks, so that their source chunks are decoded once.
     siblings: dict[Hashable, dict[str, StoredFiles]] = {}
     for path, files in inventory.datasets():
@@ -142,7 +168,8 @@ def _plan(job: Job, inventory: Inventory, task_bytes: int) -> Iterator[Chunks | 
     for alike in siblings.values():
         signatures = {path: signature_of(files) for path, files in alike.items()}
         size = sum(files.dataset.chunk_bytes for files in alike.values())
-        for cells in pack(next(iter(alike.values())).scan(), size, task_bytes):
+        first = next(iter(alike.values()))
+        for cells in first.sets() if isinstance(first, InterleavedFiles) else pack(first.scan(), size, task_bytes):
             if isinstance(cells, SourceError):
                 raise cells
             yield Chunks(job, signatures, cells, len(cells) * size)

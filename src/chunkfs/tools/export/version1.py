@@ -4,18 +4,24 @@ Its marker holds a digest of all attributes, which later releases write more ful
 it be: a file is kept only if its own receipt still fits, and the others are written again.
 """
 
+import json
 import re
 
 from chunkfs.engine.fingerprint import digest
+from chunkfs.layouts.base import Layout
 from chunkfs.layouts.entries import FolderEntry
+from chunkfs.layouts.n5.blocks import compression_attribute
 from chunkfs.layouts.strict_json import to_json
 
 # Releases that wrote version 1 misread some arrays with these filters.
 _MISREAD = re.compile("shuffle|astype|delta|fixedscaleoffset|packbits|quantize")
 
 
-def comparable(identity: dict[str, str], compression: str) -> dict[str, str]:
-    """What a marker of version 1 would say of this export. `compression` is N5's attribute, as JSON."""
+def comparable(identity: dict[str, str], layout: Layout) -> dict[str, str] | None:
+    """What a marker of version 1 would say of this export, if there could be one."""
+    if layout.name != "n5":
+        return None
+    compression = json.dumps(compression_attribute(layout.compression))
     return {name: identity[name] for name in ("source", "path", "options")} | {"compression": compression}
 
 

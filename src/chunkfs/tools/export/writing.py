@@ -1,19 +1,25 @@
 """The tasks of an export, which may run in other processes."""
 
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import NDArray
 
-from chunkfs.engine.fingerprint import spell_versions
+from chunkfs.engine.fingerprint import digest, spell_versions
 from chunkfs.errors import SourceChangedError
 from chunkfs.grid import Cell
 from chunkfs.images.dataset import Sources
+from chunkfs.layouts.chunks import StoredFiles
+from chunkfs.layouts.interleaved import InterleavedFiles
 from chunkfs.tools.contents import listed_file, pieces
 from chunkfs.tools.export import version1
-from chunkfs.tools.export.destination import Destination
+from chunkfs.tools.export.destination import UNFINISHED, Destination
 from chunkfs.tools.export.inventory import signature_of
 from chunkfs.tree import Tree, join
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -41,6 +47,9 @@ class Job(NamedTuple):
 
     def target(self, path: str) -> str:
         return path[len(self.top) :].lstrip("/")
+
+    def chunk_target(self, path: str, files: StoredFiles, cell: Cell) -> str:
+        return join(self.target(path), files.names.path(cell))
 
 
 class Chunks(NamedTuple):
@@ -84,6 +93,9 @@ def _write_chunks(tree: Tree, task: Chunks, path: str, tally: Tally) -> None:
         raise folder.error.detached()
     if (files := folder.stored) is None or signature_of(files) != task.datasets[path]:
         raise SourceChangedError("its metadata changed during the export", path or tree.name)
+    if isinstance(files, InterleavedFiles):
+        _write_interleaved(task, path, files, tally)
+        return
     signatures = [task.datasets[path], *(version1.signatures(folder) if job.destination.is_from_version_1 else ())]
 
     def observe(voxels: NDArray[Any]) -> None:
@@ -95,15 +107,44 @@ def _write_chunks(tree: Tree, task: Chunks, path: str, tally: Tally) -> None:
     places = {}
     for cell, sources in zip(task.cells, files.dataset.source.map(files.find, task.cells), strict=True):
         if sources is not None:
-            target = join(job.target(path), files.names.path(cell))
-            origins = [spell_versions(((signature, files.level.stored.mtime), *sources)) for signature in signatures]
+            target = job.chunk_target(path, files, cell)
+            origins = [_origin(signature, files, sources) for signature in signatures]
             places[cell] = target, origins[0]
             is_kept = any(job.destination.holds(target, origin) for origin in origins)
             (kept if is_kept else wanted).append((cell, sources))
-    for cell, data in files.stored(wanted, observe):
-        job.destination.write(places[cell][0], data, places[cell][1])
+    with _ending(files.stored(wanted, observe)) as stored:
+        for cell, data in stored:
+            with _ending(data):
+                job.destination.write(places[cell][0], data, places[cell][1])
     for cell, sources in kept if path in job.labels else ():
         for _, voxels in files.chunks_in(cell, sources):
             observe(voxels)
     tally.chunks += len(places)
     tally.kept += len(kept)
+
+
+def _write_interleaved(task: Chunks, path: str, files: InterleavedFiles, tally: Tally) -> None:
+    job, sources = task.job, files.find(task.cells[0]) or ()
+    origin = _origin(task.datasets[path], files, sources)
+    origin = origin and digest(origin).hex()  # it may spell out a great many chunks
+    targets = {cell: job.chunk_target(path, files, cell) + UNFINISHED for cell in task.cells}
+    wanted = {cell: target for cell, target in targets.items() if not job.destination.holds(target, origin)}
+    if wanted:
+        with closing(files.pieces(list(wanted), sources)) as data:
+            job.destination.write_together(wanted, data, origin)
+    tally.chunks += len(targets)
+    tally.kept += len(targets) - len(wanted)
+
+
+def _origin(signature: str, files: StoredFiles, sources: Sources) -> str | None:
+    return spell_versions(((signature, files.level.stored.mtime), *sources))
+
+
+@contextmanager
+def _ending(items: Iterable[T]) -> Iterator[Iterable[T]]:
+    """If a write fails, its traceback keeps a generator alive, and with it memory that other tasks are waiting for."""
+    try:
+        yield items
+    finally:
+        if isinstance(items, Generator):
+            items.close()

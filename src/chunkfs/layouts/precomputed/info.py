@@ -1,0 +1,87 @@
+"""The `info` file of a volume. Vectors are x, y, z."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from chunkfs.errors import OptionError
+from chunkfs.grid import Vector
+from chunkfs.images import units
+from chunkfs.images.calibration import Calibration, tidy
+from chunkfs.images.image import Image
+from chunkfs.layouts.precomputed import segmentation
+from chunkfs.layouts.precomputed.chunks import Chunks
+from chunkfs.layouts.space import Axes, corner_in_voxels
+
+_TYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "float32")
+
+
+class Place(NamedTuple):
+    """Where a level lies."""
+
+    resolution: tuple[float, ...]  # in nanometres
+    corner: tuple[float, ...]  # in its own voxels
+
+    @classmethod
+    def of(cls, calibration: Calibration, axes: Axes) -> "Place":
+        sizes = nanometres(calibration.scale, calibration.units)
+        return cls(axes.xyzc(sizes, 1.0)[:3], axes.xyzc(corner_in_voxels(calibration), 0.0)[:3])
+
+    @property
+    def offset(self) -> Vector:
+        return tuple(math.ceil(at - 0.5) for at in self.corner)  # halves go down, as they do for --crop
+
+
+def nanometres(sizes: Sequence[float], names: Sequence[str] | None) -> list[float]:
+    """A size without a unit of length stays as it is: the format has no way to say so."""
+    known = [units.normalise(name) or ("", 1.0) for name in names or ("",) * len(sizes)]
+    return [
+        size * by * units.ratio(unit, "nm") if units.is_length(unit) else size
+        for size, (unit, by) in zip(sizes, known, strict=True)
+    ]
+
+
+def check_type(image: Image) -> None:
+    types = sorted({level.dataset.dtype.name for level in image.levels})
+    if len(types) > 1:
+        raise OptionError(f"--layout precomputed has one type for all levels, but these have {' and '.join(types)}")
+    if types[0] not in _TYPES:
+        raise OptionError(f"--layout precomputed cannot hold {types[0]}, only {', '.join(_TYPES)}; use --layout zarr3")
+
+
+def volume(image: Image, axes: Axes, scales: list[dict[str, Any]]) -> dict[str, Any]:
+    channels = {axes.xyzc(level.dataset.shape, 1)[3] for level in image.levels}
+    if len(channels) > 1:
+        raise OptionError("--layout precomputed needs the same channels on every level; use --layout zarr3")
+    return {
+        "@type": "neuroglancer_multiscale_volume",
+        "type": "segmentation" if image.is_labels and channels == {1} else "image",
+        "data_type": image.finest.dataset.dtype.name,
+        "num_channels": min(channels),
+        "scales": scales,
+    }
+
+
+def scale(key: str, chunks: Chunks, place: Place) -> dict[str, Any]:
+    packing = {"encoding": segmentation.ENCODING, "compressed_segmentation_block_size": segmentation.BLOCK}
+    return {
+        "key": key,
+        "size": chunks.shape_xyzc[:3],
+        "voxel_offset": place.offset,
+        "resolution": tidy(place.resolution),
+        "chunk_sizes": [chunks.chunk_xyzc[:3]],
+        **(packing if chunks.is_packed else {"encoding": "raw"}),
+    }
+
+
+def warnings(image: Image, axes: Axes, places: Sequence[Place]) -> Iterator[str]:
+    """What the source says, or leaves open, that `info` cannot."""
+    if not units.is_length(image.finest.calibration.unit):
+        shown = " x ".join(map(str, tidy(places[0].resolution)))
+        yield f"its voxel size has no unit, so it is shown as {shown} nm; pass --resolution and --unit if you know it"
+    for index, place in enumerate(places):
+        if place.corner != place.offset:
+            corner = [round(at, 3) for at in place.corner]
+            yield f"s{index} begins at voxel {corner}, but offsets must be whole, so it is put at {list(place.offset)}"
+    if image.is_labels and axes.xyzc(image.finest.dataset.shape, 1)[3] > 1:
+        yield "is shown as an image, since a segmentation has one channel; pass --channels split for segmentations"

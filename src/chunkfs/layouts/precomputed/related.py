@@ -1,0 +1,63 @@
+"""The meshes, skeletons and segment properties that go along with a volume."""
+
+import math
+import re
+from collections.abc import Container
+from dataclasses import dataclass, field
+
+from chunkfs.errors import AccessDeniedError, SourceError, StoreError
+from chunkfs.formats.nodes import Related, is_valid_name
+from chunkfs.images.image import Image
+from chunkfs.layouts.entries import Entry, FilesFolder, UnopenedEntry
+from chunkfs.layouts.precomputed.info import Place, nanometres
+from chunkfs.layouts.space import Axes
+
+
+@dataclass
+class Carried:
+    members: dict[str, str] = field(default_factory=dict)  # of `info`: the name of each kind's folder
+    folders: dict[str, Entry] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+def carry(image: Image, place: Place, axes: Axes, taken: Container[str]) -> Carried:
+    """`place` is that of the finest level. `taken` are the other names in the image's folder."""
+    carried = Carried()
+    for store in image.related:
+        left_out = f"its {store.kind.replace('_', ' ')} will be left out"
+        if store.kind != "segment_properties" and not _keeps_its_size(image, place, axes):
+            carried.warnings.append(f"{left_out}, since --resolution moves the voxels away from it")
+            continue
+        try:
+            folder = _open(store, image.mtime)
+        except SourceError as error:  # cloud-volume would not open a volume that names an unreadable store
+            carried.warnings.append(f"{left_out}: {error}")
+            continue
+        name = _name(store)
+        while name in taken or name in carried.folders:
+            name += "_"
+        carried.members[store.kind], carried.folders[name] = name, folder
+    return carried
+
+
+def _keeps_its_size(image: Image, place: Place, axes: Axes) -> bool:
+    """Vertices are in nanometres. No option moves a voxel but by changing its size: a crop keeps the offset."""
+    stored, window = image.finest.stored, image.finest.dataset.window
+    own = nanometres(stored.scale or (1.0,) * len(stored.volume.shape), stored.units)
+    return all(map(math.isclose, axes.xyzc(window.pick(own), 1.0), place.resolution))
+
+
+def _open(store: Related, mtime: float) -> Entry:
+    try:
+        return FilesFolder(store.open())
+    except StoreError as error:
+        if isinstance(error, AccessDeniedError):
+            raise
+        # The trouble may pass, and until then a copy without this store must not look complete.
+        return UnopenedEntry(lambda: FilesFolder(store.open()), mtime)
+
+
+def _name(store: Related) -> str:
+    """The source's own if it can be: stores refer to each other by it, and cloud-volume finds a mesh's level in it."""
+    name = re.sub(r"^\./|/+$", "", store.name)
+    return name if is_valid_name(name) else store.kind

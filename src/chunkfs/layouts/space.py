@@ -1,0 +1,67 @@
+"""An image as x, y, z and channels, for the layouts that can hold nothing else."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+from chunkfs.errors import OptionError
+from chunkfs.grid import Vector
+from chunkfs.images.axes import CHANNEL, TIME
+from chunkfs.images.calibration import Calibration
+from chunkfs.images.image import Image
+
+T = TypeVar("T")
+
+_SPACE = ("x", "y", "z")
+_NEGLIGIBLE = 1e-3  # of a voxel
+
+
+class Axes(NamedTuple):
+    """Which of a dataset's `rank` axes each is, if any. They ascend, and all others have length 1."""
+
+    x: int | None
+    y: int | None
+    z: int | None
+    c: int | None
+    rank: int
+
+    @classmethod
+    def of(cls, image: Image, layout: str) -> "Axes":
+        """Axes that are not all called x, y or z are taken in their order."""
+        names = image.finest.calibration.axes
+        space = [axis for axis, name in enumerate(names) if name not in (CHANNEL, TIME)]
+        if len(space) > len(_SPACE):
+            lengths = [max(level.dataset.shape[axis] for level in image.levels) for axis in range(len(names))]
+            space = [axis for axis in space if names[axis] in _SPACE or lengths[axis] != 1]
+        if not 0 < len(space) <= len(_SPACE) or image.finest.dataset.window.component.item_shape:
+            raise OptionError(
+                f"--layout {layout} holds one to three axes of space, with channels and time, "
+                f"but this has the axes {','.join(names)}; use --layout zarr3"
+            )
+        is_named = all(names[axis] in _SPACE for axis in space)
+        found = {names[axis]: axis for axis in space} if is_named else dict(zip(_SPACE, space, strict=False))
+        channel = names.index(CHANNEL) if CHANNEL in names else None
+        return cls(found.get("x"), found.get("y"), found.get("z"), channel, len(names))
+
+    def xyzc(self, values: Sequence[T], missing: T) -> tuple[T, ...]:
+        """From a value for each of the dataset's axes."""
+        return tuple([missing if axis is None else values[axis] for axis in (self.x, self.y, self.z, self.c)])
+
+    def own(self, xyzc: Sequence[int], missing: int) -> Vector:
+        """The reverse of `xyzc`."""
+        values = dict(zip((self.x, self.y, self.z, self.c), xyzc, strict=True))
+        return tuple([values.get(axis, missing) for axis in range(self.rank)])
+
+
+def corner_in_voxels(calibration: Calibration) -> tuple[float, ...]:
+    """Where a level begins, counted in its own voxels. Exactly whole if it lies on their grid."""
+    return tuple(map(_corner, calibration.translate, calibration.scale, calibration.base_scale))
+
+
+def _corner(centre: float, size: float, base_size: float) -> float:
+    corner = (centre - (size - base_size) / 2) / size
+    # Some writers give coarse levels no half-voxel shift, and some put the origin at a corner and not at a centre.
+    for reading in (corner, centre / size, centre / size - 0.5):
+        if math.isclose(reading, round(reading), rel_tol=0, abs_tol=_NEGLIGIBLE):
+            return float(round(reading))
+    return corner

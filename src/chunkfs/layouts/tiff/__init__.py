@@ -1,0 +1,62 @@
+"""TIFF: a folder for each level, with an uncompressed file for each slice. There are no metadata files."""
+
+from chunkfs.errors import OptionError
+from chunkfs.formats.nodes import Group
+from chunkfs.images.axes import TIME
+from chunkfs.images.image import Form, Image, ImageLevel
+from chunkfs.layouts.base import Layout
+from chunkfs.layouts.entries import Documents, Entry, FixedFolder, FolderEntry, UnopenedEntry
+from chunkfs.layouts.space import Axes
+from chunkfs.layouts.tiff.folder import SliceFolder
+from chunkfs.layouts.tiff.slices import Slices, misfit
+from chunkfs.options import ExportOptions, ViewOptions
+
+_IN_IMAGEJ = {
+    "int8": "takes int8 for uint8",
+    "int32": "rounds int32 to float32",
+    "uint32": "rounds uint32 to float32",
+    "int64": "cannot open int64",
+    "uint64": "cannot open uint64",
+    "float64": "cannot open float64",
+}
+
+
+class TiffLayout(Layout):
+    form = Form(channels="split", always_split=TIME, keeps_arrays=False)
+    reserved = frozenset()
+    records_max_id = False
+    word_for_chunk = "slice"
+
+    def __init__(self, options: ViewOptions, export: ExportOptions | None) -> None:
+        super().__init__(options, export, ("raw",))
+        self._is_export = export is not None
+
+    def group(self, group: Group | None) -> Documents:
+        return {}
+
+    def image(self, image: Image, name: str) -> FolderEntry:
+        axes = Axes.of(image, self.name)
+        if all(reasons := [misfit(level, axes) for level in image.levels]):
+            raise OptionError(reasons[0])
+        levels = {f"s{index}": self._level(level, axes) for index, level in enumerate(image.levels)}
+        folder = FixedFolder(levels, image.mtime)
+        if trouble := _IN_IMAGEJ.get(image.finest.dataset.dtype.name):
+            folder.warnings = (f"ImageJ {trouble}; tifffile reads these slices exactly",)
+        return folder
+
+    def _level(self, level: ImageLevel, axes: Axes) -> Entry:
+        """A level that is refused leaves the coarser ones working."""
+
+        def refuse() -> FolderEntry:
+            raise OptionError(reason)
+
+        if reason := misfit(level, axes):
+            return UnopenedEntry(refuse, level.stored.mtime)
+        slices = Slices(level, axes)
+        folder = SliceFolder(slices)
+        folder.warnings = tuple(slices.cache_warnings(is_export=self._is_export))
+        return folder
+
+
+def create(options: ViewOptions, export: ExportOptions | None) -> Layout:
+    return TiffLayout(options, export)

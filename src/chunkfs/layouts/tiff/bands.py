@@ -1,0 +1,83 @@
+"""Slices in parts as wide as the image, so that none is ever held whole.
+
+A *layer* is the source chunks that one slice cuts through. A *band* is some rows of one channel of neighbouring slices.
+Bands begin where source chunks do, whatever the crop, so that no source chunk lies in two bands of one slice.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkfs.engine.chunks import Found
+from chunkfs.grid import Box, Cell
+from chunkfs.images.dataset import Dataset, Sources
+from chunkfs.layouts.space import Axes
+
+FOUND_BYTES = 400  # what it takes to remember where one source chunk is
+_BAND_BYTES = 2 << 20  # thin rows of source chunks are joined up to this size
+
+
+class Layer:
+    """One version of each of its source chunks that exists."""
+
+    def __init__(self, dataset: Dataset, sources: Sources, mtime: float) -> None:
+        self.versions = dict(sources)
+        self.stamp = hash(tuple(sources))
+        self.mtime = dataset.mtime(sources, mtime)
+        self.nbytes = FOUND_BYTES * len(sources)
+
+
+class Bands:
+    """A band's cell is (0, row, its place along z, channel). `depth` is how many slices it has at most."""
+
+    def __init__(self, dataset: Dataset, axes: Axes, depth: int = 1) -> None:
+        window, self._axes = dataset.window, axes
+        spatial = {window.shown[axis] for axis in (axes.x, axes.y, axes.z) if axis is not None}
+        leads = [at % window.source.chunk_shape[axis] * (axis in spatial) for axis, at in enumerate(window.corner)]
+        self._lead = axes.xyzc(window.pick(leads), 0)  # from the corner of the first source chunk to the dataset's
+        width, height, _, self.channels = axes.xyzc(dataset.shape, 1)
+
+        step_x, step_y, _, _ = axes.xyzc(window.source_chunk_shape, 1)
+        padded_width = math.ceil((self._lead[0] + width) / step_x) * step_x
+        self._rows = step_y * max(1, _BAND_BYTES // (padded_width * step_y * depth * dataset.dtype.itemsize))
+        self._depth = depth
+        self.count = self.at_row(height - 1) + 1  # in one channel of a slice
+
+        window = replace(window, corner=tuple(at - lead for at, lead in zip(window.corner, leads, strict=True)))
+        self._dataset = Dataset(window.with_chunks(axes.own((padded_width, self._rows, depth, 1), 1)), dataset.engine)
+
+    def at_row(self, y: int) -> int:
+        return (self._lead[1] + y) // self._rows
+
+    def first_row(self, index: int) -> int:
+        return max(0, index * self._rows - self._lead[1])
+
+    def at_slice(self, z: int) -> tuple[int, int]:
+        """The place along z of the bands that hold a slice, and the slice's place in them."""
+        return divmod(self._lead[2] + z, self._depth)
+
+    def sources(self, band: Cell, layer: Layer) -> list[Found]:
+        return [(cell, layer.versions[cell]) for cell in self._source_cells(band).points() if cell in layer.versions]
+
+    def cost(self, band: Cell, sources: Sources) -> int:
+        """What to take from the budget before `build`."""
+        whole = self._dataset
+        return whole.cost(sources) - whole.chunk_bytes + math.prod(self._shape(band)) * whole.dtype.itemsize
+
+    def build(self, band: Cell, sources: Sources) -> NDArray[Any]:
+        """The band's rows, x first, and along z all of its depth."""
+        shape = self._shape(band)
+        if self._source_cells(band).size:
+            voxels = self._dataset.build(self._axes.own(band, 0), sources).reshape(shape, order="F")
+        else:  # beyond the data, where not even a fill value applies
+            voxels = np.zeros(shape, self._dataset.dtype, order="F")
+        return voxels[self._lead[0] :, 0 if band[1] else self._lead[1] :]
+
+    def _shape(self, band: Cell) -> tuple[int, ...]:
+        return self._axes.xyzc(self._dataset.geometry.shape_of(self._axes.own(band, 0)), 1)[:3]
+
+    def _source_cells(self, band: Cell) -> Box:
+        return self._dataset.geometry.source_cells(Box.at(self._axes.own(band, 0)))

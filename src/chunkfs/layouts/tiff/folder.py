@@ -1,0 +1,98 @@
+"""Slices as a mount shows them. Looking at one costs little, and reading it holds only the bands being read."""
+
+import threading
+from functools import partial
+
+from chunkfs.codecs import Bytes
+from chunkfs.engine.budget import Lease
+from chunkfs.errors import SourceError
+from chunkfs.grid import Cell
+from chunkfs.layouts.chunks import DatasetFolder, raw_bytes
+from chunkfs.layouts.entries import Content, Entry, FailingFile, FileEntry
+from chunkfs.layouts.tiff.slices import Slices
+
+# For a layer of more source chunks, `stat` gives the time of the level's metadata and looks none of them up.
+_MOST_TO_LOOK_UP = 1024
+_BANDS_HELD = 2  # the kernel's reads of one file overtake each other
+
+
+class SliceFolder(DatasetFolder):
+    def __init__(self, slices: Slices) -> None:
+        super().__init__(slices, {})
+        self._slices = slices
+
+    def child(self, name: str) -> Entry | None:
+        slices = self._slices
+        if (cell := slices.names.cell((name,))) is None:
+            return None
+        try:
+            mtime = slices.layer(cell).mtime if slices.source_cells(cell).size <= _MOST_TO_LOOK_UP else self.mtime
+        except SourceError as error:
+            return FailingFile(error, slices.size(cell), self.mtime)
+        return SliceFile(slices, cell, mtime)
+
+
+class SliceFile(FileEntry):
+    __slots__ = ("_cell", "_slices", "mtime", "size")
+
+    def __init__(self, slices: Slices, cell: Cell, mtime: float) -> None:
+        self._slices, self._cell, self.size, self.mtime = slices, cell, slices.size(cell), mtime
+
+    def open(self) -> Content:
+        return SliceContent(self._slices, self._cell)
+
+
+class SliceContent(Content):
+    def __init__(self, slices: Slices, cell: Cell) -> None:
+        self._slices, self._z, self._layer = slices, slices.z(cell), slices.layer(cell)
+        self._header = slices.header.of_slice(self._z)
+        self.stamp = slices.dataset.identity, self._header, self._layer.stamp
+        self._lock = threading.Lock()
+        self._held: dict[Cell, tuple[Bytes, Lease]] = {}  # oldest first
+
+    def read(self, start: int, stop: int) -> list[Bytes]:
+        slices, skip = self._slices, len(self._header)
+        bands, row_bytes = slices.bands, slices.shape_xyzc[0] * slices.dataset.dtype.itemsize
+        pieces: list[Bytes] = [self._header[start:stop]] if start < skip else []
+        at, stop = max(start - skip, 0), min(stop - skip, slices.dataset.chunk_bytes)
+        while at < stop:
+            channel, within = divmod(at, slices.header.page_bytes)
+            row = bands.at_row(within // row_bytes)
+            first = within - bands.first_row(row) * row_bytes
+            pieces.append(self._band((0, row, bands.at_slice(self._z)[0], channel))[first : first + stop - at])
+            at += len(pieces[-1])
+        return pieces
+
+    def close(self, *, is_copied: bool = False) -> None:
+        for band in list(self._held):
+            self._let_go(band)
+
+    def _band(self, band: Cell) -> Bytes:
+        """Not through the cache, whose room is for the source chunks that the next slices need too."""
+        bands = self._slices.bands
+        with self._lock:
+            if held := self._held.get(band):
+                held[1].touch()
+                return held[0]
+            budget, sources = self._slices.dataset.engine.budget, bands.sources(band, self._layer)
+            cost = bands.cost(band, sources)
+            # A reader must not wait for the room that its own earlier bands take.
+            kept = _BANDS_HELD - 1 if cost < budget.capacity // 8 else 0
+            for old in list(self._held)[: -kept or None]:
+                self._let_go(old)
+            lease = budget.take(cost)
+            try:
+                data = raw_bytes(bands.build(band, sources))
+            except BaseException:
+                lease.end()
+                raise
+            self._held[band] = data, lease
+            lease.keep(len(data), partial(self._forget, band))
+            return data
+
+    def _let_go(self, band: Cell) -> None:
+        if held := self._held.pop(band, None):
+            held[1].end()
+
+    def _forget(self, band: Cell) -> None:
+        self._held.pop(band, None)

@@ -1,0 +1,157 @@
+"""A level as one file for each slice."""
+
+import itertools
+import math
+import re
+from collections.abc import Generator, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from numpy.typing import NDArray
+
+from chunkfs.codecs import Bytes
+from chunkfs.grid import Box, Cell
+from chunkfs.images.dataset import Dataset, Sources
+from chunkfs.images.image import ImageLevel
+from chunkfs.layouts.chunks import ChunkFiles, raw_bytes
+from chunkfs.layouts.interleaved import InterleavedFiles
+from chunkfs.layouts.names import Names, Steps
+from chunkfs.layouts.space import Axes
+from chunkfs.layouts.tiff.bands import FOUND_BYTES, Bands, Layer
+from chunkfs.layouts.tiff.header import Header
+
+_MOST_BYTES = 2 << 30  # ImageJ counts a slice's bytes in a signed 32-bit integer
+_MOST_PAGES = 65535
+_LEAST_DIGITS = 5
+_NAME = re.compile(r"z([0-9]{5,20})\.tif")
+_BOOKKEEPING_BYTES = FOUND_BYTES + 2000  # beside each cached chunk: its own entry, and those for its file
+
+
+def misfit(level: ImageLevel, axes: Axes) -> str | None:
+    """Why the level cannot be shown as slices."""
+    width, height, _, channels = axes.xyzc(level.dataset.shape, 1)
+    size = width * height * channels * level.dataset.dtype.itemsize
+    if not size:
+        return "its slices have no voxels, which a TIFF file cannot express"
+    if channels > _MOST_PAGES:
+        return f"{channels:,} channels are too many for one TIFF file; pass --channels split"
+    if size > _MOST_BYTES:
+        return (
+            f"a slice of {width:,} x {height:,} takes {size:,} bytes, but the limit is 2 GiB; choose a part with --crop"
+        )
+    return None
+
+
+class SliceNames(Names):
+    """z00000.tif, with as many more digits in all names as it takes for them to sort."""
+
+    def __init__(self, axes: Axes, count: int) -> None:
+        self._axes, self._count = axes, count
+        self._digits = max(_LEAST_DIGITS, len(str(count - 1)))
+
+    def path(self, cell: Cell) -> str:
+        return self._name(self._axes.xyzc(cell, 0)[2])
+
+    def cell(self, steps: Steps) -> Cell | None:
+        match = _NAME.fullmatch(steps[0]) if len(steps) == 1 else None
+        if match is None or len(match[1]) != self._digits or int(match[1]) >= self._count:
+            return None
+        return self._axes.own((0, 0, int(match[1]), 0), 0)
+
+    def below(self, steps: Steps, dataset: Dataset) -> Iterator[str]:
+        return map(self._name, range(self._count))
+
+    def _name(self, z: int) -> str:
+        return f"z{z:0{self._digits}}.tif"
+
+
+class Slices(ChunkFiles, InterleavedFiles):
+    def __init__(self, level: ImageLevel, axes: Axes) -> None:
+        self._axes = axes
+        self.shape_xyzc = width, height, count, channels = axes.xyzc(level.dataset.shape, 1)
+        dataset = level.dataset.with_chunks(axes.own((width, height, 1, channels), 1))
+        super().__init__(level, SliceNames(axes, count), dataset)
+        self.header = Header(self.shape_xyzc, dataset.dtype, level.calibration, axes)
+
+    @cached_property
+    def bands(self) -> Bands:
+        return Bands(self.level.dataset, self._axes)
+
+    def z(self, cell: Cell) -> int:
+        return self._axes.xyzc(cell, 0)[2]
+
+    def source_cells(self, cell: Cell) -> Box:
+        return self.dataset.geometry.source_cells(Box.at(cell))
+
+    def layer(self, cell: Cell) -> Layer:
+        """Looked up once for all the slices that cut through it."""
+        source, cache, cells = self.dataset.source, self.dataset.engine.cache, self.source_cells(cell)
+        key = source.identity, "layer", cells, cache.epoch()
+        return cache.get(key, lambda: Layer(self.dataset, source.find_all(cells), self.level.stored.mtime))
+
+    def find(self, cell: Cell) -> Sources:
+        return list(self.layer(cell).versions.items())
+
+    def size(self, cell: Cell) -> int:
+        return self.header.size + self.dataset.chunk_bytes
+
+    def parts(self, cell: Cell, voxels: NDArray[Any]) -> Sequence[Bytes]:
+        return self.header.of_slice(self.z(cell)), raw_bytes(voxels)
+
+    compressed = parts
+
+    def sets(self) -> Iterator[list[Cell]]:
+        cells = (self._axes.own((0, 0, z, 0), 0) for z in range(self.shape_xyzc[2]))
+
+        def origin(cell: Cell) -> tuple[int, Box]:
+            return self._deep_bands.at_slice(self.z(cell))[0], self.source_cells(cell)
+
+        return (list(alike) for _, alike in itertools.groupby(cells, origin))
+
+    def pieces(self, cells: Sequence[Cell], sources: Sources) -> Generator[tuple[Cell, Bytes], None, None]:
+        """A band goes to all its slices at once, so that the layer need not be kept."""
+        bands, layer = self._deep_bands, Layer(self.dataset, sources, 0.0)
+        places = {cell: bands.at_slice(self.z(cell)) for cell in cells}
+        yield from ((cell, self.header.of_slice(self.z(cell))) for cell in cells)
+        for channel, row in itertools.product(range(bands.channels), range(bands.count)):
+            band = 0, row, places[cells[0]][0], channel
+            found = bands.sources(band, layer)
+            with self.dataset.engine.budget.take(bands.cost(band, found)):
+                voxels = bands.build(band, found)
+                yield from ((cell, raw_bytes(voxels[:, :, z])) for cell, (_, z) in places.items())
+                del voxels  # with its lease
+
+    def cache_warnings(self, *, is_export: bool) -> Iterator[str]:
+        """If going through the slices in order would decode source chunks again and again."""
+        source, engine = self.dataset.source, self.dataset.engine
+        counts = self._axes.xyzc(self.dataset.window.pick(self.dataset.window.source_cells.shape), 1)
+        thickness = min(self._step[2], self.shape_xyzc[2])
+        if is_export:
+            what, need, times = "row", 2 * self._row_bytes * self._step[2], math.ceil(thickness / self._export_depth)
+        else:
+            chunks = counts[0] * counts[1] * counts[3]
+            what, need = "layer", chunks * (source.chunk_bytes + _BOOKKEEPING_BYTES)
+            times = thickness if need > engine.cache.capacity else 1
+        if times > 1:
+            yield (
+                f"one {what} of source chunks does not fit in the cache, so reading the slices in order may decode "
+                f"each {times} times; pass --cache-size {math.ceil(need / 2**20)}M or more, or a smaller --crop"
+            )
+
+    @property
+    def _step(self) -> tuple[int, ...]:
+        return self._axes.xyzc(self.dataset.window.source_chunk_shape, 1)
+
+    @property
+    def _row_bytes(self) -> int:
+        """Of one slice of a row of source chunks."""
+        return (self.shape_xyzc[0] + self._step[0]) * self._step[1] * self.dataset.dtype.itemsize
+
+    @cached_property
+    def _export_depth(self) -> int:
+        """That of a source chunk, unless a row of them would take too much memory."""
+        return max(1, min(self._step[2], self.dataset.engine.budget.capacity // 2 // self._row_bytes))
+
+    @cached_property
+    def _deep_bands(self) -> Bands:
+        return Bands(self.level.dataset, self._axes, self._export_depth)
