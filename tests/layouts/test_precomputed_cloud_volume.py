@@ -28,7 +28,7 @@ def sources(tmp_path_factory):
     layer = write_layer(folder / "wkw", "ids", IDS, offset=(3, 40, 9), members={"category": "segmentation"})
     write_dataset(folder / "wkw", layer)
     write_b2nd(folder / "ids.b2nd", IDS, chunk=(8, 8, 8))
-    write_ome_zarr(folder / "zarr", [IDS])
+    write_ome_zarr(folder / "zarr", [IDS], extra={"image-label": {}})
 
     source = write_precomputed(folder / "seg", IDS, type="segmentation", sharding=True)
     edit_info(source, lambda info: info.update(mesh="mesh", skeletons="skeletons", segment_properties="names"))
