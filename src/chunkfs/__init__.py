@@ -1,4 +1,4 @@
-"""Precomputed, WKW, Blosc2, Zarr and N5 volumes as one N5 tree. See docs/api.md."""
+"""Big imaging volumes as one tree of plain chunk files, or as lazy arrays. See docs/api.md."""
 
 from typing import TYPE_CHECKING
 

@@ -1,0 +1,198 @@
+"""A dataset as a lazy array that knows its place in space."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import DTypeLike, NDArray
+
+from chunkfs.api.handle import Handle
+from chunkfs.api.indexing import Tile, is_napari_tile, parse_key
+from chunkfs.errors import SourceChangedError
+from chunkfs.grid import grid_shape
+from chunkfs.images.axes import CHANNEL
+from chunkfs.images.calibration import tidy
+from chunkfs.images.image import ImageLevel
+from chunkfs.images.region import read_region
+
+if TYPE_CHECKING:
+    import dask.array
+    import xarray
+
+Value = TypeVar("Value")
+
+# These say how the source stores the array, which need not be how it is shown.
+_STORAGE_ATTRIBUTES = frozenset({"dimensions", "blockSize", "dataType", "compression", "compressionType", "n5"})
+_MOST_TASKS, _MOST_TASK_BYTES = 1 << 14, 128 << 20
+_MOST_COORDINATES = 1 << 24  # xarray holds them in memory
+
+
+class Array:
+    """A lazy, read-only array in N5 axis order (x first). Picklable: the copy opens the source where it is used."""
+
+    def __init__(self, handle: Handle, path: str) -> None:
+        level = handle.tree.level(path)
+        self.dtype: np.dtype[Any] = level.dataset.dtype.newbyteorder("=")
+        self._handle, self._path = handle, path
+        self._shape_xyz, self._chunks_xyz = level.dataset.shape, level.dataset.chunk_shape
+        self._calibration = level.calibration
+        self._attributes = _own_attributes(level)
+        self._order = tuple(range(len(self._shape_xyz)))  # which of the dataset's axes each of ours is
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._ordered(self._shape_xyz)
+
+    @property
+    def chunks(self) -> tuple[int, ...]:
+        return self._ordered(self._chunks_xyz)
+
+    @property
+    def ndim(self) -> int:
+        return len(self._order)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """Of all voxels, once decoded."""
+        return self.size * self.dtype.itemsize
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """Such as x, y, z, c for channels and t for time."""
+        return self._ordered(self._calibration.axes)
+
+    @property
+    def voxel_size(self) -> tuple[float, ...] | None:
+        """In `units`. None if unknown."""
+        return None if self._calibration.units is None else self._numbers(self._calibration.scale)
+
+    @property
+    def units(self) -> tuple[str, ...] | None:
+        """Such as "nm", and "" for an axis that has none. None if no axis has one."""
+        units = self._calibration.units
+        return self._ordered(units) if units and any(units) else None
+
+    @property
+    def voxel_offset(self) -> tuple[int, ...]:
+        """The source's own coordinates of index 0, in voxels of this level."""
+        return self._ordered(self._calibration.voxel_offset)
+
+    @property
+    def translation(self) -> tuple[float, ...]:
+        """The centre of the voxel at index 0, in `units`; if the voxel size is unknown, in finest voxels."""
+        return self._numbers(self._calibration.translate)
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """A copy of what the source records for this array. Neither options nor transposing change it."""
+        return copy.deepcopy(self._attributes)
+
+    @property
+    def T(self) -> Self:
+        """The same array with its axes reversed, so z first. Reads nothing."""
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> Self:
+        """As in NumPy. Reads nothing."""
+        given = axes[0] if len(axes) == 1 else axes or None
+        order = range(self.ndim)[::-1] if given is None else normalize_axis_tuple(given, self.ndim)
+        if len(order) != self.ndim:
+            raise ValueError(f"an array with {self.ndim} axes cannot be transposed to {given}")
+        transposed = object.__new__(type(self))
+        vars(transposed).update(vars(self), _order=tuple(self._order[axis] for axis in order))
+        return transposed
+
+    def to_dask(self, chunks: Any = None) -> "dask.array.Array":
+        """`chunks` is as in Dask. By default they are ours, or multiples of ours if that would be too many."""
+        chunks = self._task_shape() if chunks is None else chunks
+        meta = np.empty((0,) * self.ndim, self.dtype)
+        return _extra("dask.array", "dask").from_array(self, chunks, asarray=True, meta=meta)
+
+    def to_xarray(self, chunks: Any = None) -> "xarray.DataArray":
+        """Lazy, through Dask. Coordinates are voxel centres, in the units of `translation`."""
+        xarray, _ = _extra("xarray", "xarray"), _extra("dask.array", "xarray")
+        steps, units = self._numbers(self._calibration.scale), self.units or ("",) * self.ndim
+        coordinates = {
+            name: (name, first + step * np.arange(size), {"units": unit} if unit else {})
+            for name, size, first, step, unit in zip(self.axes, self.shape, self.translation, steps, units, strict=True)
+            if name != CHANNEL and size <= _MOST_COORDINATES
+        }
+        array = xarray.DataArray(self.to_dask(chunks), coordinates, self.axes, attrs=self.attrs)
+        array.name = self._path.strip("/") or None  # not Dask's name for it
+        return array
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        text = f"{self._path!r} shape={self.shape} dtype={self.dtype} axes={','.join(self.axes)} chunks={self.chunks}"
+        if self.voxel_size:
+            sizes = zip(tidy(self.voxel_size), self.units or ("",) * self.ndim, strict=True)
+            text += f" voxel_size=({', '.join(f'{size} {unit}'.strip() for size, unit in sizes)})"
+        return f"<chunkfs.Array {text}>"
+
+    def __getitem__(self, key: Any) -> Any:
+        """Integers, slices, `...`, None and integer arrays, as in NumPy. Absent chunks read as zeros."""
+        ranges, finish = parse_key(key, self.shape)
+        if list(self._order) != sorted(self._order) and is_napari_tile(key, self.ndim):
+            return Tile(self._read, ranges, self.dtype)
+        return self._read(ranges)[finish]
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("the voxels must be decoded, so there is no array without a copy")
+        return np.asarray(self[...], dtype)
+
+    def __array_function__(self, function: Callable[..., Any], types: Any, arguments: Any, keywords: Any) -> Any:
+        """Does just what NumPy would do without it. xarray reads the whole of an array that lacks this method."""
+        if not all(issubclass(kind, Array | np.ndarray) for kind in types):
+            return NotImplemented
+        result = np.empty(0).__array_function__(function, (np.ndarray,), arguments, keywords)
+        return np.asarray(result) if isinstance(result, Array) else result
+
+    def _read(self, ranges: Sequence[range]) -> NDArray[Any]:
+        dataset = self._handle.tree.level(self._path).dataset
+        if (dataset.shape, dataset.dtype.name) != (self._shape_xyz, self.dtype.name):
+            raise SourceChangedError("its shape or type has changed since this array was opened", self._path)
+        ranges_xyz = [ranges[self._order.index(axis)] for axis in range(self.ndim)]
+        return read_region(dataset, ranges_xyz).transpose(self._order)
+
+    def _task_shape(self) -> tuple[int, ...]:
+        """As small as Dask can bear, since napari has it read every task's chunk whole."""
+        sides = list(self.chunks)
+        while math.prod(counts := grid_shape(self.shape, tuple(sides))) > _MOST_TASKS:
+            if 2 * math.prod(sides) * self.dtype.itemsize > _MOST_TASK_BYTES:
+                break
+            sides[counts.index(max(counts))] *= 2
+        return tuple(sides)
+
+    def _numbers(self, values_xyz: Sequence[float]) -> tuple[float, ...]:
+        return tuple(map(float, tidy(self._ordered(values_xyz))))
+
+    def _ordered(self, values_xyz: Sequence[Value]) -> tuple[Value, ...]:
+        return tuple(values_xyz[axis] for axis in self._order)
+
+
+def _own_attributes(level: ImageLevel) -> dict[str, Any]:
+    """Formats keep an array's free-form attributes under one name, beside their own metadata."""
+    metadata = dict(level.stored.metadata)
+    free_form = metadata.pop("attributes", {})
+    kept = {name: value for name, value in (level.attributes or {}).items() if name not in _STORAGE_ATTRIBUTES}
+    return {**metadata, **free_form, **kept}
+
+
+def _extra(module: str, extra: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f'this needs {module}, which is an extra: run `pip install ".[{extra}]"` in a clone'
+        ) from error
