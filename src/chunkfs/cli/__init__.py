@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import click
 
-from chunkfs.cli import converting, inspecting, mounting, previewing, serving
+from chunkfs.cli import caching, converting, inspecting, mounting, previewing, serving
 from chunkfs.cli.ending import INTERRUPTED
 from chunkfs.cli.flags import debug_flag, is_debugging
 from chunkfs.cli.help import help_command
@@ -36,7 +36,7 @@ def chunkfs() -> None:
     """
 
 
-for _module in (mounting, inspecting, previewing, converting, serving):
+for _module in (mounting, inspecting, previewing, converting, serving, caching):
     for _command in _module.COMMANDS:
         chunkfs.add_command(_command)
 chunkfs.add_command(help_command)

@@ -12,7 +12,7 @@ from contextlib import suppress
 import xxhash
 
 from chunkfs.disk_cache.folder import NAME_BYTES, Folder, footprint, remove
-from chunkfs.disk_cache.space import SURE_TO_STAY, Space
+from chunkfs.disk_cache.space import Space
 from chunkfs.errors import OptionError, printable
 from chunkfs.options import AccessOptions
 from chunkfs.protection import is_inside, is_inside_source
@@ -31,7 +31,6 @@ class DiskCache:
 
     def __init__(self, path: str, limit: int) -> None:
         self.path, self.limit = path, limit
-        self.capacity = int(limit * SURE_TO_STAY)  # so much is never evicted
         self.failure: str | None = None  # why an entry could not be written, if one could not
         self._folder = Folder(path)
         self._space = Space(self._folder, limit)
@@ -39,6 +38,7 @@ class DiskCache:
         self._first_failure = threading.Lock()
         try:
             self._folder.create()
+            self._folder.remove_abandoned()
         except OSError as error:
             self._fail(error)
 
@@ -68,7 +68,10 @@ class DiskCache:
     def put(self, key: str, data: bytes | bytearray | memoryview) -> None:
         view = memoryview(data)
         size = _CHECKSUM_BYTES + view.nbytes
-        if footprint(size) > self.limit // 2 or time.monotonic() < self._paused_until:
+        if footprint(size) > self.limit // 2:
+            self._report(f"--disk-cache-size must be at least {2 * footprint(size):,} bytes for chunks this large")
+            return
+        if time.monotonic() < self._paused_until:
             return
         name, flat = _name(key), view if view.c_contiguous else view.tobytes()
         try:
@@ -76,12 +79,19 @@ class DiskCache:
             self._folder.write(self._folder.entry(name), _checksum(name, flat), flat)
         except OSError as error:
             # A file may vanish because another process clears the cache.
-            if not (isinstance(error, FileNotFoundError) and os.path.isdir(self._folder.path)):
+            if not (isinstance(error, FileNotFoundError) and os.path.isdir(self.path)):
                 self._fail(error)
+
+    def discard(self, key: str) -> None:
+        with suppress(OSError):
+            remove(self._folder.entry(_name(key)))
 
     def _fail(self, error: OSError) -> None:
         self._paused_until = time.monotonic() + _PAUSE_SECONDS
-        self.failure = f"cannot write to the disk cache {self.path}: {error.strerror or error}"
+        self._report(error.strerror or str(error))
+
+    def _report(self, cause: str) -> None:
+        self.failure = f"cannot write to the disk cache {self.path}: {cause}"
         if self._first_failure.acquire(blocking=False):
             log.warning("%s; what is not in it will be fetched or computed each time", printable(self.failure))
 

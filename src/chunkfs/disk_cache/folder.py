@@ -1,18 +1,21 @@
 """The files of a disk cache. Only names of the forms below are ever counted or deleted.
 
     DIR/chunkfs-cache-v1/3f/3fa0...     an entry; its time of change is that of its last use
-                        /tmp/9c41...    an entry that is being written
+                        /tmp/9c41...    an entry that is being written, named for its machine and process
                         /space/...      empty files whose names say how much room is taken
 
 It relies on nothing but atomic renaming, so it works for several processes, and on NFS.
 """
 
+import functools
+import hashlib
 import os
 import re
 import secrets
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from chunkfs.errors import OptionError
 
@@ -22,7 +25,9 @@ NAME_BYTES = 20
 _BLOCK = 4096
 _ENTRY = re.compile(f"[0-9a-f]{{{2 * NAME_BYTES}}}")
 _SUBFOLDER = re.compile("[0-9a-f]{2}")
+_ABANDONED_SECONDS = 600  # removing a file that is still being written only loses that entry
 # Tells backup programs to skip the folder: https://bford.info/cachedir/
+_TAG_NAME = "CACHEDIR.TAG"
 _TAG = b"Signature: 8a477f597d28d172789f06886806bc55\n# A cache of chunkfs. It is safe to delete.\n"
 
 Listed = tuple[str, os.stat_result]
@@ -49,7 +54,7 @@ class Folder:
             raise PermissionError(f"{self.path} is not a folder of yours")
         if found.st_mode & 0o077:
             os.chmod(self.path, 0o700)
-        with suppress(FileExistsError), open(f"{self.path}/CACHEDIR.TAG", "xb", opener=_private) as tag:
+        with suppress(FileExistsError), open(f"{self.path}/{_TAG_NAME}", "xb", opener=_private) as tag:
             tag.write(_TAG)
 
     def entry(self, name: str) -> str:
@@ -57,7 +62,7 @@ class Folder:
 
     def write(self, path: str, *parts: bytes | bytearray | memoryview) -> None:
         """Readers see all of the file or none. It is not synced: after a power cut, its checksum tells."""
-        temporary = f"{self.path}/tmp/{secrets.token_hex(NAME_BYTES)}"
+        temporary = f"{self.path}/tmp/{_machine()}{os.getpid():08x}{secrets.token_hex(8)}"
         try:
             self._make_parent(temporary)
             with open(temporary, "xb", opener=_private) as file:
@@ -76,6 +81,21 @@ class Folder:
 
     def unfinished(self) -> Iterator[Listed]:
         return self._files("tmp")
+
+    def remove_abandoned(self) -> None:
+        """What killed processes were writing. Ages are by the disk's clock, which need not agree with ours."""
+        for path, found in self.unfinished():
+            name = os.path.basename(path)
+            has_ended = name.startswith(_machine()) and not os.path.exists(f"/proc/{int(name[16:24], 16)}")
+            if has_ended or found.st_mtime < os.stat(os.path.dirname(path)).st_mtime - _ABANDONED_SECONDS:
+                remove(path)
+
+    def remove_empty(self) -> None:
+        """The folders, and with them the cache itself, unless they hold something."""
+        remove(f"{self.path}/{_TAG_NAME}")
+        for name in (*filter(_SUBFOLDER.fullmatch, self.names("")), "tmp", "space", ""):
+            with suppress(OSError):
+                os.rmdir(f"{self.path}/{name}")
 
     def names(self, subfolder: str) -> list[str]:
         path = os.path.join(self.path, subfolder)
@@ -108,6 +128,16 @@ def footprint(size: int) -> int:
 def remove(path: str) -> None:
     with suppress(FileNotFoundError):
         os.unlink(path)
+
+
+@functools.cache
+def _machine() -> str:
+    """The same for all processes that see the same process ids."""
+    try:
+        scope = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return secrets.token_hex(8)
+    return hashlib.blake2b(scope.encode(), digest_size=8).hexdigest()
 
 
 def _private(path: str, flags: int) -> int:

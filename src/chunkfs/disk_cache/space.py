@@ -6,6 +6,7 @@ When that nears the limit, a process counts the entries, evicts, and replaces th
 A process that is killed at any point leaves an estimate that is too high, which only brings the next count forward.
 """
 
+import itertools
 import os
 import re
 import secrets
@@ -18,12 +19,11 @@ from chunkfs.disk_cache.folder import Folder, footprint, remove
 
 # As shares of the limit.
 _COUNT_AT = 0.95
-SURE_TO_STAY = 0.9  # nothing is evicted while the entries take no more than this
+_SURE_TO_STAY = 0.9  # nothing is evicted while the entries take no more than this
 _EVICT_TO = 0.8
-_CLAIM = 1 / 128
+# Claims start small and double, or many processes that each write little would seem to fill the cache.
+_LEAST_CLAIM, _MOST_CLAIM = 1 / 4096, 1 / 128
 
-# Removing a file that is still being written only loses that entry.
-_ABANDONED_SECONDS = 600
 _NOTE = re.compile("(total|claim|closed)-([0-9]{1,20})-[0-9a-f]{16}")
 
 
@@ -41,34 +41,26 @@ class Space:
         self._lock = threading.Lock()
         self._counting = threading.Lock()
         self._claim = ""
-        self._left = 0
+        self._claimed = self._left = 0
 
     def take(self, size: int) -> None:
         """Make room for a file of that size, which is at most half the limit."""
         size = footprint(size)
         with self._lock:
-            if size > self._left or not os.path.exists(self._claim):
-                self._left = 0
-                room = max(size, int(self._limit * _CLAIM))
-                self._claim, self._left = self._claim_room(room), room
+            if not os.path.exists(self._claim):
+                self._claimed = self._left = 0
+            if size > self._left:
+                room = int(max(size, self._limit * _LEAST_CLAIM, min(2 * self._claimed, self._limit * _MOST_CLAIM)))
+                self._claim, self._claimed, self._left = self._claim_room(room), room, room
             self._left -= size
-
-    def clear(self) -> None:
-        """Remove every entry."""
-        closed = self._close_claims()
-        for files in (self._folder.entries(), self._folder.unfinished()):
-            for path, _ in files:
-                remove(path)
-        for path in closed:
-            remove(path)
 
     def _claim_room(self, room: int) -> str:
         claim = self._note("claim", room)
-        self._remove_abandoned()
-        notes = self._notes()
+        self._folder.remove_abandoned()
+        notes = _notes(self._folder)
         if _estimate(notes) > self._limit:
             with self._counting:
-                if _estimate(self._notes()) > self._limit:
+                if _estimate(_notes(self._folder)) > self._limit:
                     self._count(room)
                     return self._note("claim", room)
         elif _estimate(notes) > self._limit * _COUNT_AT and all(note.kind != "closed" for note in notes):
@@ -78,7 +70,7 @@ class Space:
 
     def _count_ahead(self) -> None:
         with self._counting, suppress(OSError):  # a writer will meet the failure, and report it
-            if _estimate(self._notes()) > self._limit * _COUNT_AT:
+            if _estimate(_notes(self._folder)) > self._limit * _COUNT_AT:
                 self._count(0)
 
     def _count(self, room: int) -> None:
@@ -90,7 +82,7 @@ class Space:
             times.append(found.st_mtime_ns)
             sizes.append(footprint(found.st_size))
         total += sum(sizes)
-        if total > min(self._limit * SURE_TO_STAY, self._limit - room) and times:
+        if total > min(self._limit * _SURE_TO_STAY, self._limit - room) and times:
             excess = total + room - int(self._limit * _EVICT_TO)
             total -= self._evict(excess, _time_that_frees(excess, times, sizes))
         self._note("total", total)
@@ -108,28 +100,32 @@ class Space:
     def _close_claims(self) -> list[str]:
         """Gives the notes that a count which starts now makes needless."""
         paths = []
-        for kind, _, path in self._notes():
+        for kind, _, path in _notes(self._folder):
             paths.append("/closed-".join(path.rsplit("/claim-", 1)) if kind == "claim" else path)
             if kind == "claim":
                 with suppress(FileNotFoundError):
                     os.rename(path, paths[-1])
         return paths
 
-    def _remove_abandoned(self) -> None:
-        """What killed processes were writing. Ages are by the disk's clock, which need not agree with ours."""
-        now = os.stat(f"{self._folder.path}/space").st_mtime
-        for path, found in self._folder.unfinished():
-            if found.st_mtime < now - _ABANDONED_SECONDS:
-                remove(path)
-
     def _note(self, kind: str, size: int) -> str:
         path = f"{self._folder.path}/space/{kind}-{size}-{secrets.token_hex(8)}"
         self._folder.write(path)
         return path
 
-    def _notes(self) -> list[_Note]:
-        matches = filter(None, map(_NOTE.fullmatch, self._folder.names("space")))
-        return [_Note(match[1], int(match[2]), f"{self._folder.path}/space/{match[0]}") for match in matches]
+
+def clear(folder: Folder) -> None:
+    """Remove all that is ours. A process that still uses the cache starts it anew."""
+    notes = _notes(folder)
+    for path, _ in itertools.chain(folder.entries(), folder.unfinished()):
+        remove(path)
+    for note in notes:
+        remove(note.path)
+    folder.remove_empty()
+
+
+def _notes(folder: Folder) -> list[_Note]:
+    matches = filter(None, map(_NOTE.fullmatch, folder.names("space")))
+    return [_Note(match[1], int(match[2]), f"{folder.path}/space/{match[0]}") for match in matches]
 
 
 def _estimate(notes: list[_Note]) -> float:
@@ -144,4 +140,4 @@ def _time_that_frees(excess: int, times: "array[int]", sizes: "array[int]") -> i
 
     order = np.argsort(times)
     enough = int(np.asarray(sizes)[order].cumsum().searchsorted(excess))
-    return times[order[min(enough, len(order) - 1)]]
+    return times[int(order[min(enough, len(order) - 1)])]

@@ -39,6 +39,7 @@ class LocalStore(Store):
         self._mountpoint_name = (f"/{os.path.basename(mountpoint)}",) if mountpoint else ()
         self._open_url = open_url
         self._root_identity = _identity(root)
+        self._opened_at = time.time()
 
     def describe(self, key: str) -> str:
         return key
@@ -82,9 +83,9 @@ class LocalStore(Store):
         return data
 
     def is_lasting(self, stat: Stat) -> bool:
-        # Some filesystems, such as Lustre, keep times in whole seconds, and this one may not be over.
+        # Some filesystems, such as Lustre, keep times in whole seconds, and we may have read it within that second.
         seconds, fraction = divmod(cast(tuple[int, ...], stat.version)[-1], 1_000_000_000)
-        return fraction != 0 or time.time() > seconds + 2
+        return fraction != 0 or self._opened_at > seconds + 2
 
     def list(self, key: str) -> Iterator[Child]:
         try:
