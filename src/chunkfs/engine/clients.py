@@ -2,8 +2,12 @@
 
 import threading
 from collections.abc import Callable
+from typing import TypeVar
 
 from chunkfs.errors import AbandonedError
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 
 class _Client(threading.local):
@@ -18,3 +22,17 @@ class _Client(threading.local):
 
 
 client = _Client()
+
+
+def for_this_client(function: Callable[[T], U]) -> Callable[[T], U]:
+    """The same, for any thread to run on behalf of the calling thread's client."""
+    is_gone = client.is_gone
+
+    def call(item: T) -> U:
+        before, client.is_gone = client.is_gone, is_gone
+        try:
+            return function(item)
+        finally:
+            client.is_gone = before
+
+    return call

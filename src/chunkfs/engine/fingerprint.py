@@ -15,6 +15,8 @@ def spell_versions(value: object) -> str | None:
     """Nested tuples that hold versions of files. None if one of those versions cannot be told from the next."""
     if isinstance(value, File):
         return value.lasting_name
+    if hasattr(type(value), "spelling"):  # the version of a computed chunk, which stands for many files
+        return value.spelling  # type: ignore[attr-defined, no-any-return]
     if not isinstance(value, tuple):
         return spell_definition(value)
     parts = [spell_versions(part) for part in value]

@@ -20,6 +20,7 @@ from chunkfs.images.cropping import cropped
 from chunkfs.images.dataset import Dataset
 from chunkfs.images.image import Form, Image, ImageLevel
 from chunkfs.images.levels.pyramid import with_computed_levels
+from chunkfs.images.thrashing import cache_warnings
 from chunkfs.images.window import Window
 from chunkfs.limits import MAX_CHUNK_BYTES
 from chunkfs.options import ViewOptions
@@ -53,7 +54,7 @@ class Planner:
             for level in levels
         )
         image = Image(levels=planned, channels=_channels(pyramid, planned[0]), related=pyramid.related)
-        return with_computed_levels(self._finish(image, pyramid.is_labels, pyramid.max_id), self.options, self.form)
+        return self._finish(image, pyramid.is_labels, pyramid.max_id)
 
     def array(self, array: Array, component: Component) -> Image:
         level = self._level(array.level, array.level, tuple(range(len(array.level.volume.shape))), component, {})
@@ -66,7 +67,6 @@ class Planner:
         image = Image(levels=tuple(each.finest for each in images), attributes=attributes or {})
         known = arrays[0].max_id if max_id is None else max_id
         image = self._finish(image, known is not None or arrays[0].is_labels, known)
-        image = with_computed_levels(image, self.options, self.form)
         # The group's own attributes may list its levels.
         return replace(image, is_recalibrated=True) if len(image.levels) > len(arrays) else image
 
@@ -167,10 +167,10 @@ class Planner:
             is_labels, given_id = bool(recorded or options.labels), None
         # Never lower than the source's own: Paintera hands out new ids from there.
         max_id = max((value for value in (known_id, given_id) if value is not None and is_labels), default=None)
-        image = replace(image, is_not_labels=options.labels is False)
-        return replace(
-            image, is_labels=is_labels, max_id=max_id, is_recalibrated=self.is_recalibrating, warnings=tuple(warnings)
-        )
+        image = replace(image, is_labels=is_labels, is_not_labels=options.labels is False, max_id=max_id)
+        if image.is_pyramid:
+            image = with_computed_levels(image, options, self.form)
+        return replace(image, is_recalibrated=self.is_recalibrating, warnings=(*warnings, *cache_warnings(image)))
 
 
 def _for_a_viewer(window: Window, level: Level, calibration: Calibration) -> Window:

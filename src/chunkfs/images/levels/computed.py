@@ -5,40 +5,38 @@ whole neighbour would bring its own neighbours along, on every level.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from chunkfs.engine.chunks import ChunkSource, Found, T, U
-from chunkfs.engine.clients import client
+from chunkfs.engine.clients import client, for_this_client
 from chunkfs.engine.fingerprint import digest, spell_definition
 from chunkfs.errors import SourceChangedError, SourceError
 from chunkfs.formats.volume import Volume
 from chunkfs.grid import Box, Cell, Vector, cell_box
 from chunkfs.images.dataset import Dataset
-from chunkfs.images.levels.footprint import FEW, Footprint
+from chunkfs.images.levels.footprint import FEW
 from chunkfs.images.levels.halving import Halving
-from chunkfs.images.levels.versions import Deferred, Version
+from chunkfs.images.levels.survey import Deferred, Piece, Survey, Version, version_of
 from chunkfs.scheduler import scheduler
 
 Array = NDArray[Any]
 
 _FORMAT = 1  # of chunks in the disk cache. Raise it when the same definition comes to mean other voxels
-_MOST_FOR_MTIME = 512
 _REMOTE_THREADS = 16
 
 
-class _Piece(NamedTuple):
-    """The part of one of the finer level's chunks that lies below a box."""
+class StandIn(Protocol):
+    """Another way to a level's chunks, for one who has seen the finer level already."""
 
-    cell: Cell
-    box: Box
-    version: Version
-    stored: Sequence[Found] = ()  # its source chunks, if the finer level is the stored one
+    def find(self, cell: Cell) -> Version | None: ...
+
+    def read(self, cell: Cell) -> Array:
+        """The voxels of `real_box(cell)`."""
 
 
 class _Share(NamedTuple):
@@ -50,17 +48,15 @@ class _Share(NamedTuple):
 
 class ComputedChunks(ChunkSource[Version | Deferred]):
     is_stored = False
+    stand_in: StandIn | None = None
 
     def __init__(self, finer: Dataset, halving: Halving, chunk_shape: Vector) -> None:
         self.finer, self.halving, self._engine = finer, halving, finer.engine
         self._below = below = finer.source if isinstance(finer.source, ComputedChunks) else None
-        if below is None:
-            self.footprint = Footprint(finer, (halving,))
-        else:
-            self.footprint = Footprint(below.footprint.base, (*below.footprint.halvings, halving))
-        base = self.footprint.base
         definition = (_FORMAT, below.definition if below else _define(finer), halving, chunk_shape)
         identity = self._engine.identity((finer.identity, halving, chunk_shape))
+        self.survey: Survey = Survey(identity, finer, halving, below.survey if below else None)
+        self.footprint, base = self.survey.footprint, self.survey.footprint.base
         is_filled = base.source.fill is not None and not self.footprint.is_dense
         fill = np.array(base.blank, finer.dtype).tobytes() if is_filled else None
         super().__init__(definition, identity, halving.coarser.stop, chunk_shape, finer.dtype, fill)
@@ -77,25 +73,17 @@ class ComputedChunks(ChunkSource[Version | Deferred]):
         return self.box(cell).intersect(self.halving.coarser)
 
     def find(self, cell: Cell) -> Version | Deferred | None:
-        box, cache = self.real_box(cell), self._engine.cache
-        if self.footprint.cells(box).size <= FEW:
-            return self._version(box)
-        return cache.get((self.identity, "deferred", cell, cache.epoch()), self._defer, box)
+        return self.stand_in.find(cell) if self.stand_in else self.survey.find(self.real_box(cell))
 
     def mtime(self, version: Version | Deferred) -> float:
         return version.mtime
 
     def read(self, cell: Cell, version: Version | Deferred) -> Array:
-        exact = version.exact() if isinstance(version, Deferred) else version
-        voxels = None if exact is None else self._kept(cell, exact)
-        if exact is not None and voxels is None:
-            # The lease comes before any flight, so whoever is waited for has one already.
-            with self._threads() as threads, self._engine.levels_budget.take(threads * self._bytes_per_thread):
-                voxels = self._chunk(cell, exact, _Share(threads, self._engine.cache.capacity // 4))
+        voxels = self.stand_in.read(cell) if self.stand_in else self._read(cell, version)
         box, real = self.box(cell), self.real_box(cell)
         if voxels is not None and real == box:
             return voxels
-        padded = self._canvas(box)
+        padded = self.canvas(box)
         if voxels is not None:
             padded[real.slices(box.start)] = voxels
         return padded
@@ -131,8 +119,8 @@ class ComputedChunks(ChunkSource[Version | Deferred]):
         """The work itself counts against a budget of its own."""
         return 0
 
-    def map(self, function: Callable[[T], U], items: Any) -> Iterator[U]:
-        return self.finer.source.map(_for_this_client(function), items)
+    def map(self, function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+        return self.finer.source.map(for_this_client(function), items)
 
     def _may_exist(self, cell: Cell) -> bool:
         try:
@@ -140,43 +128,17 @@ class ComputedChunks(ChunkSource[Version | Deferred]):
         except SourceError:
             return True
 
-    def _defer(self, box: Box) -> Deferred | None:
-        def estimate_mtime() -> float:
-            with contextlib.suppress(SourceError):  # `stat` succeeds, and reading says what is wrong
-                chunks = self.footprint.sample(box, FEW if self.is_remote else _MOST_FOR_MTIME)
-                return max((self.footprint.base.source.mtime(version) for _, version in chunks), default=0.0)
-            return 0.0
-
-        return Deferred(partial(self._version, box), estimate_mtime) if self.footprint.has_any(box) else None
-
-    def _version(self, box: Box) -> Version | None:
-        """None if nothing is stored below the box."""
-
-        def survey() -> Version | None:
-            is_empty = self.footprint.cells(box).size > FEW and not self.footprint.has_any(box)
-            return None if is_empty else _version_of(self._pieces(box))
-
-        cache = self._engine.cache
-        return cache.get((self.identity, "version", box, cache.epoch()), survey)
-
-    def _pieces(self, box: Box) -> list[_Piece]:
-        finer, fine = self.finer, self.halving.below(box)
-        stored_level = Footprint(finer, ())
-
-        def piece(cell: Cell) -> _Piece | None:
-            part = cell_box(cell, finer.chunk_shape, finer.shape).intersect(fine)
-            if self._below is not None:
-                version = self._below._version(part)
-                return version and _Piece(cell, part, version)
-            cells = stored_level.cells(part)
-            if (stored := finer.source.find_all(cells)) or (cells.size and stored_level.is_dense):
-                return _Piece(cell, part, Version.of_stored(finer.source, stored), stored)
+    def _read(self, cell: Cell, version: Version | Deferred) -> Array | None:
+        exact = version.exact() if isinstance(version, Deferred) else version
+        if exact is None:
             return None
+        if (voxels := self._kept(cell, exact)) is not None:
+            return voxels
+        # The lease comes before any flight, so whoever is waited for has one already.
+        with self._threads() as threads, self._engine.levels_budget.take(threads * self._bytes_per_thread):
+            return self._chunk(cell, exact, _Share(threads, self._engine.cache.capacity // 4))
 
-        client.check()
-        return list(filter(None, self.map(piece, fine.cells(finer.chunk_shape).points())))
-
-    def _part(self, piece: _Piece, share: _Share) -> Array:
+    def _part(self, piece: Piece, share: _Share) -> Array:
         """Of one of this level's chunks, for the next coarser level."""
         cell, part, version, _ = piece
         whole = self.real_box(cell)
@@ -184,7 +146,7 @@ class ComputedChunks(ChunkSource[Version | Deferred]):
             return self._chunk(cell, version, share)
         if self._engine.disk is not None or share.cache_bytes >= self.chunk_bytes:
             with contextlib.suppress(SourceError):  # which may be about the rest of the chunk
-                if (of_whole := self._version(whole)) is not None:
+                if (of_whole := self.survey.version(whole)) is not None:
                     # Whoever needs a chunk's first voxel makes all of it, so that every chunk comes to be kept.
                     is_mine = part.start == whole.start
                     voxels = self._chunk(cell, of_whole, share) if is_mine else self._kept(cell, of_whole)
@@ -216,25 +178,25 @@ class ComputedChunks(ChunkSource[Version | Deferred]):
         return f"computed {self._name} {cell} {version.digest.hex()}"
 
     def _compute(self, box: Box, version: Version, share: _Share) -> Array:
-        pieces, halving = self._pieces(box), self.halving
-        if _version_of(pieces) != version:
+        pieces, halving = self.survey.pieces(box), self.halving
+        if version_of(pieces) != version:
             self._engine.cache.expire()
             raise SourceChangedError("changed while a coarser level was computed from it", self._stored_name(box))
         each = _Share(max(1, share.threads // len(pieces)), share.cache_bytes // len(pieces))
 
-        def load(piece: _Piece) -> Array:
+        def load(piece: Piece) -> Array:
             client.check()
             voxels = self._below._part(piece, each) if self._below else self._stored_part(piece)
             return voxels if self._splits_pairs else halving.apply(voxels, piece.box)
 
         target = halving.below(box) if self._splits_pairs else box
-        canvas = self._canvas(target)
-        loaded = scheduler.map(_for_this_client(load), pieces, share.threads)
+        result = self.canvas(target)
+        loaded = scheduler.map(for_this_client(load), pieces, share.threads)
         for piece, voxels in zip(pieces, loaded, strict=True):
-            canvas[(piece.box if self._splits_pairs else halving.above(piece.box)).slices(target.start)] = voxels
-        return np.array(halving.apply(canvas, target), self.dtype, order="F") if self._splits_pairs else canvas
+            result[(piece.box if self._splits_pairs else halving.above(piece.box)).slices(target.start)] = voxels
+        return np.array(halving.apply(result, target), self.dtype, order="F") if self._splits_pairs else result
 
-    def _stored_part(self, piece: _Piece) -> Array:
+    def _stored_part(self, piece: Piece) -> Array:
         """A chunk that only this box needs stays out of the cache."""
         finer, (cell, part, _, stored) = self.finer, piece
         box = cell_box(cell, finer.chunk_shape, finer.shape)
@@ -244,7 +206,8 @@ class ComputedChunks(ChunkSource[Version | Deferred]):
     def _stored_name(self, box: Box) -> object:
         return next((self.footprint.base.source.where(found) for _, found in self.footprint.sample(box, 1)), None)
 
-    def _canvas(self, box: Box) -> Array:
+    def canvas(self, box: Box) -> Array:
+        """What the box holds where nothing is stored."""
         if self.fill is None:
             return np.zeros(box.shape, self.dtype, order="F")
         return np.full(box.shape, self._blank, self.dtype, order="F")
@@ -263,27 +226,9 @@ class ComputedChunks(ChunkSource[Version | Deferred]):
             engine.level_helpers.release()
 
 
-def _version_of(pieces: Sequence[_Piece]) -> Version | None:
-    return Version.of_pieces([(piece.cell, piece.version) for piece in pieces]) if pieces else None
-
-
 def _define(stored: Dataset) -> str:
     """Without the byte order, so that layouts share what is in the disk cache."""
     window, volume = stored.window, stored.source.definition
     volume = replace(volume, preferred_order="<") if isinstance(volume, Volume) else volume
     component = replace(window.component, dtype=stored.dtype.newbyteorder("<"))
     return spell_definition((volume, component, window.shown, window.voxels, window.corner, window.block))
-
-
-def _for_this_client(function: Callable[[T], U]) -> Callable[[T], U]:
-    """The same, for any thread to run on behalf of the calling thread's client."""
-    is_gone = client.is_gone
-
-    def call(item: T) -> U:
-        before, client.is_gone = client.is_gone, is_gone
-        try:
-            return function(item)
-        finally:
-            client.is_gone = before
-
-    return call

@@ -1,0 +1,132 @@
+"""The version of a box of a computed level: a digest of the versions of the pieces that it is made from."""
+
+import contextlib
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from chunkfs.engine.chunks import ChunkSource, Found
+from chunkfs.engine.clients import client, for_this_client
+from chunkfs.engine.fingerprint import digest, spell_versions
+from chunkfs.errors import SourceError
+from chunkfs.grid import Box, Cell, cell_box
+from chunkfs.images.dataset import Dataset
+from chunkfs.images.levels.footprint import FEW, Footprint
+from chunkfs.images.levels.halving import Halving
+
+_MOST_FOR_MTIME = 512
+
+
+class Version(NamedTuple):
+    digest: bytes
+    mtime: float  # of the newest stored chunk below
+    is_lasting: bool  # whether another process can tell it from the next version
+
+    @property
+    def spelling(self) -> str | None:
+        return self.digest.hex() if self.is_lasting else None
+
+
+class Piece(NamedTuple):
+    """The part of one of the finer level's chunks that lies below a box."""
+
+    cell: Cell
+    box: Box
+    version: Version
+    stored: Sequence[Found] = ()  # its source chunks, if the finer level is the stored one
+
+
+def version_of(pieces: Sequence[Piece]) -> Version | None:
+    if not pieces:
+        return None
+    return Version(
+        digest([(piece.cell, piece.version.digest) for piece in pieces]),
+        max(piece.version.mtime for piece in pieces),
+        all(piece.version.is_lasting for piece in pieces),
+    )
+
+
+class Survey:
+    """Looks up what lies below the boxes of one level, and remembers it for the time to live. Decodes nothing."""
+
+    def __init__(self, identity: int, finer: Dataset, halving: Halving, below: "Survey | None") -> None:
+        self._identity, self._finer, self._halving, self._below = identity, finer, halving, below
+        self._cache = finer.engine.cache
+        self.finer_footprint: Footprint = below.footprint if below else Footprint(finer, ())
+        self.footprint: Footprint = Footprint(self.finer_footprint.base, (*self.finer_footprint.halvings, halving))
+
+    def find(self, box: Box) -> "Version | Deferred | None":
+        """Quick at any depth. None if nothing is stored below the box."""
+        if self.footprint.cells(box).size <= FEW:
+            return self.version(box)
+        key = self._identity, "deferred", box, self._cache.epoch()
+        return self._cache.get(key, lambda: Deferred(self, box) if self.footprint.has_any(box) else None)
+
+    def version(self, box: Box) -> Version | None:
+        def survey() -> Version | None:
+            is_empty = self.footprint.cells(box).size > FEW and not self.footprint.has_any(box)
+            return None if is_empty else version_of(self.pieces(box))
+
+        return self._cache.get((self._identity, "version", box, self._cache.epoch()), survey)
+
+    def pieces(self, box: Box) -> list[Piece]:
+        finer, fine = self._finer, self._halving.below(box)
+
+        def piece(cell: Cell) -> Piece | None:
+            part = cell_box(cell, finer.chunk_shape, finer.shape).intersect(fine)
+            if self._below is not None:
+                version = self._below.version(part)
+                return version and Piece(cell, part, version)
+            cells = self.finer_footprint.cells(part)
+            if (stored := finer.source.find_all(cells)) or (cells.size and self.footprint.is_dense):
+                return Piece(cell, part, _stored_version(finer.source, stored), stored)
+            return None
+
+        client.check()
+        cells = fine.cells(finer.chunk_shape).points()
+        # Threads at every depth would multiply, so only the last steps hide a server's latency.
+        is_shallow = self.footprint.cells(box).size <= FEW**2
+        return list(filter(None, finer.source.map(for_this_client(piece), cells) if is_shallow else map(piece, cells)))
+
+
+@dataclass(eq=False)
+class Deferred:
+    """Stands for a version that takes many look-ups, which `stat` should not wait for.
+
+    It equals only itself and never changes its answer, so equal versions still hold equal voxels.
+    """
+
+    survey: Survey
+    box: Box
+
+    def __post_init__(self) -> None:
+        self._lock = threading.Lock()
+        self._answers: list[Version | None] = []
+        self._mtime: float | None = None
+
+    def exact(self) -> Version | None:
+        with self._lock:
+            if not self._answers:
+                self._answers.append(self.survey.version(self.box))
+            return self._answers[0]
+
+    @property
+    def spelling(self) -> str | None:
+        return version.spelling if (version := self.exact()) else None
+
+    @property
+    def mtime(self) -> float:
+        """Of the newest of the first few stored chunks below."""
+        if self._mtime is None:
+            footprint, chunks = self.survey.footprint, []
+            with contextlib.suppress(SourceError):  # `stat` succeeds, and reading says what is wrong
+                chunks = footprint.sample(self.box, FEW if footprint.base.is_remote else _MOST_FOR_MTIME)
+            self._mtime = footprint.base.mtime(chunks, 0.0)
+        return self._mtime
+
+
+def _stored_version(source: ChunkSource[object], chunks: Sequence[Found]) -> Version:
+    spelled = spell_versions(tuple(chunks))
+    mtime = max((source.mtime(version) for _, version in chunks), default=0.0)
+    return Version(digest(spelled or hash(tuple(chunks))), mtime, spelled is not None)
