@@ -1,6 +1,6 @@
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["support.mounts", "support.servers"]
+pytest_plugins = ["support.levels", "support.mounts", "support.servers"]
 
 # The same examples on every run, and no deadline: a busy machine must not fail a test.
 settings.register_profile(

@@ -5,6 +5,9 @@ from collections import Counter
 from fractions import Fraction
 
 import numpy as np
+import pytest
+
+from chunkfs.engine.engine import Engine
 
 
 def _mean(values):
@@ -37,3 +40,16 @@ def halved(voxels, method, factors=None, offset=None):
         block = voxels[tuple(axis[at] for axis, at in zip(axes, index, strict=True))]
         result[index] = METHODS[method](block.ravel().tolist())
     return result, tuple(start // by for start, by in zip(offset, factors, strict=True))
+
+
+@pytest.fixture
+def decodes(monkeypatch):
+    """The source cells that this process decodes, in turn."""
+    cells, decode = [], Engine.decode
+
+    def counting(self, needs_slot, function, cell, *arguments):
+        cells.append(cell)
+        return decode(self, needs_slot, function, cell, *arguments)
+
+    monkeypatch.setattr(Engine, "decode", counting)
+    return cells

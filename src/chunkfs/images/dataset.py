@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,8 @@ class Dataset:
 
     With `declares_fill`, a chunk that holds only the source's fill value may be absent, and `fill_value` says so.
     """
+
+    on_sweep: Callable[[Cell, NDArray[Any]], None] | None = None  # is shown each chunk that `sweep` gives
 
     def __init__(self, window: Window, engine: Engine, *, declares_fill: bool = False) -> None:
         window = window.regrouped() if engine.may_regroup else window
@@ -108,11 +110,17 @@ class Dataset:
                 with contextlib.suppress(SourceError):  # met again when the damaged chunk's turn comes
                     self.preload([cell for cell, _ in chunks[position : position + step]])
             with self.engine.budget.take(self.cost(sources)):
-                preloaded = self.engine.cache.pop(self.key(cell, sources))
-                yield cell, (self.build(cell, sources) if preloaded is None else preloaded)
+                voxels = self.engine.cache.pop(self.key(cell, sources))
+                voxels = self.build(cell, sources) if voxels is None else voxels
+                if self.on_sweep:
+                    self.on_sweep(cell, voxels)
+                yield cell, voxels
+                del voxels  # with its lease
 
     def preload(self, cells: Sequence[Cell]) -> None:
         """Bring chunks into the cache, if there is memory to spare."""
+        if not self.source.is_stored:  # computing one may take minutes, and no reader's leaving would stop it
+            return
         found = zip(cells, self.source.map(self.find, cells), strict=True)
         chunks = [(cell, sources) for cell, sources in found if sources]
         groups = [[chunk] for chunk in chunks]

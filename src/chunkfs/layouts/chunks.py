@@ -28,6 +28,11 @@ class StoredFiles(ABC):
         """`dataset` is the level's own, unless a file holds more or less than one of its chunks."""
         self.level, self.names, self.dataset = level, names, dataset or level.dataset
 
+    @property
+    def swept(self) -> Dataset:
+        """The dataset whose chunks are built when the files are written."""
+        return self.dataset
+
     def find(self, cell: Cell) -> Sources | None:
         """None if there is no such file."""
         return self.dataset.find(cell)

@@ -61,7 +61,7 @@ class Session:
     def receiver(self) -> Callable[[], Callable[[], object] | None]:
         """See `Requests`. They end when the filesystem is unmounted."""
         library, channel = self._library, self._channel
-        client.is_gone = self._is_caller_gone
+        client.is_gone, client.bind = lambda: _is_gone(self._caller()), lambda: partial(_is_gone, self._caller())
         buffer = (c_void_p * 16)()  # room for a `fuse_buf` of any release, which libfuse fills in
 
         def receive_2() -> Callable[[], object] | None:
@@ -88,18 +88,22 @@ class Session:
         events = sum(event for _, event in device.poll(None if wait else 0))
         return None if events & ~select.POLLIN else bool(events)
 
-    def _is_caller_gone(self) -> bool:
-        """The kernel does not take back a read when its process ends."""
-        pid = ctypes.cast(self._library.fuse_get_context(), ctypes.POINTER(_Context))[0].pid
-        try:
-            with open(f"/proc/{pid}/stat", "rb") as file:
-                return file.read().rpartition(b") ")[2][:1] == b"Z"
-        except OSError:  # unless we merely cannot see it, as in another namespace or with hidepid
-            return pid > 0 and not _exists(pid)
+    def _caller(self) -> int:
+        """The process whose request this thread is answering."""
+        return int(ctypes.cast(self._library.fuse_get_context(), ctypes.POINTER(_Context))[0].pid)
 
     def invalidate(self, name: bytes) -> None:
         """Have the kernel forget a top-level name, and all below it that is not in use."""
         self._library.fuse_lowlevel_notify_inval_entry(self._channel, c_uint64(_ROOT_NODE), name, c_size_t(len(name)))
+
+
+def _is_gone(pid: int) -> bool:
+    """The kernel does not take back a read when its process ends."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return file.read().rpartition(b") ")[2][:1] == b"Z"
+    except OSError:  # unless we merely cannot see it, as in another namespace or with hidepid
+        return pid > 0 and not _exists(pid)
 
 
 def _exists(pid: int) -> bool:

@@ -47,7 +47,7 @@ class Bands:
         self.count = self.at_row(height - 1) + 1  # in one channel of a slice
 
         window = replace(window, corner=tuple(at - lead for at, lead in zip(window.corner, leads, strict=True)))
-        self._dataset = Dataset(window.with_chunks(axes.own((padded_width, self._rows, depth, 1), 1)), dataset.engine)
+        self.dataset = Dataset(window.with_chunks(axes.own((padded_width, self._rows, depth, 1), 1)), dataset.engine)
 
     def at_row(self, y: int) -> int:
         return (self._lead[1] + y) // self._rows
@@ -64,20 +64,23 @@ class Bands:
 
     def cost(self, band: Cell, sources: Sources) -> int:
         """What to take from the budget before `build`."""
-        whole = self._dataset
+        whole = self.dataset
         return whole.cost(sources) - whole.chunk_bytes + math.prod(self._shape(band)) * whole.dtype.itemsize
 
     def build(self, band: Cell, sources: Sources) -> NDArray[Any]:
         """The band's rows, x first, and along z all of its depth."""
         shape = self._shape(band)
         if self._source_cells(band).size:
-            voxels = self._dataset.build(self._axes.own(band, 0), sources).reshape(shape, order="F")
+            voxels = self.dataset.build(cell := self._axes.own(band, 0), sources)
+            if self.dataset.on_sweep:
+                self.dataset.on_sweep(cell, voxels)
+            voxels = voxels.reshape(shape, order="F")
         else:  # beyond the data, where not even a fill value applies
-            voxels = np.zeros(shape, self._dataset.dtype, order="F")
+            voxels = np.zeros(shape, self.dataset.dtype, order="F")
         return voxels[self._lead[0] :, 0 if band[1] else self._lead[1] :]
 
     def _shape(self, band: Cell) -> tuple[int, ...]:
-        return self._axes.xyzc(self._dataset.geometry.shape_of(self._axes.own(band, 0)), 1)[:3]
+        return self._axes.xyzc(self.dataset.geometry.shape_of(self._axes.own(band, 0)), 1)[:3]
 
     def _source_cells(self, band: Cell) -> Box:
-        return self._dataset.geometry.source_cells(Box.at(self._axes.own(band, 0)))
+        return self.dataset.geometry.source_cells(Box.at(self._axes.own(band, 0)))

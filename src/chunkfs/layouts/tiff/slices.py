@@ -77,6 +77,10 @@ class Slices(ChunkFiles, InterleavedFiles):
     def bands(self) -> Bands:
         return Bands(self.level.dataset, self._axes)
 
+    @property
+    def swept(self) -> Dataset:
+        return self._deep_bands.dataset
+
     def z(self, cell: Cell) -> int:
         return self._axes.xyzc(cell, 0)[2]
 

@@ -55,6 +55,10 @@ class Shards(StoredFiles):
         self._counts = tuple(map(operator.floordiv, shape, chunks.dataset.chunk_shape))
         check_size("the index of such a shard", 16 * Box.of(self._counts).size, MAX_INDEX_BYTES)
 
+    @property
+    def swept(self) -> Dataset:
+        return self._chunks.dataset
+
     def chunks_in(self, cell: Cell, sources: Sources) -> Iterator[tuple[Cell, NDArray[Any]]]:
         inner = self._chunks.dataset
         points = Box.of(self._counts).shift(tuple(map(operator.mul, cell, self._counts))).intersect(inner.grid).points()

@@ -6,6 +6,7 @@ Until the export is whole, DEST holds a work folder, which is a stored format (s
     lock          held by the run that is writing
     run-<id>/     that run's temporary files. A later run removes it, which stops workers that outlived their run
     receipts/     for each file that was written, a digest of where it came from and of its size and time
+    halves-1/     what computed levels are made from; see `halves.py`. The number is the version of its files
 """
 
 import contextlib
@@ -29,6 +30,8 @@ WORK_FOLDER = "chunkfs-unfinished-export"
 UNFINISHED = ".unfinished"  # ends the names of files that would open as data before the export is whole
 
 K = TypeVar("K")
+
+HALVES = "halves-1"
 
 _VERSION = 2
 _MARKER, _LOCK, _RECEIPTS = "export.json", "lock", "receipts"
@@ -164,7 +167,7 @@ def claim(
             if not is_resumed and set(os.listdir(root)) - _NOT_DATA:
                 shutil.rmtree(work, ignore_errors=True)
                 _require_empty(root)
-            _remove_folders(work, keep=_RECEIPTS)
+            _remove_folders(work, keep=(_RECEIPTS, HALVES))
             destination = Destination(root, f"run-{uuid.uuid4().hex}", is_resumed, is_from_version_1)
             for name in (destination.run, _RECEIPTS):
                 os.makedirs(f"{work}/{name}", exist_ok=True)
@@ -223,8 +226,8 @@ def _require_same(root: str, identities: Mapping[int, Mapping[str, str] | None])
     return int(earlier["version"])
 
 
-def _remove_folders(work: str, keep: str | None = None) -> None:
-    for name in set(os.listdir(work)) - {_MARKER, _LOCK, keep}:
+def _remove_folders(work: str, keep: Iterable[str] = ()) -> None:
+    for name in set(os.listdir(work)) - {_MARKER, _LOCK, *keep}:
         discarded = f"{work}/old-{uuid.uuid4().hex}"
         os.rename(f"{work}/{name}", discarded)  # first, or a worker could add files faster than they are removed
         shutil.rmtree(discarded, ignore_errors=True)

@@ -18,6 +18,7 @@ from chunkfs.tools.contents import plain_files
 from chunkfs.tools.export import version1
 from chunkfs.tools.export.destination import UNFINISHED, ExportError, claim
 from chunkfs.tools.export.inventory import Inventory, signature_of, take_inventory
+from chunkfs.tools.export.levels import stage_of
 from chunkfs.tools.export.writing import Chunks, Files, Job, Tally, write
 from chunkfs.tools.progress import Progress
 from chunkfs.tools.protection import output_path
@@ -51,9 +52,10 @@ def export(tree: Tree, target: str, top: str, scheduler: str | None) -> Tally:
             )
 
         with Progress("export", lambda: (task.nbytes for task in plan(lambda warning: None))) as progress:
-            for task, done in run(workers, write, plan(_warn)):
-                tally.add(done)
-                progress.advance(task.nbytes)
+            for _, tasks in itertools.groupby(plan(_warn), lambda task: task.stage):
+                for task, done in run(workers, write, tasks):
+                    tally.add(done)
+                    progress.advance(task.nbytes)
 
         inventory = _confirm(tree, top, inventory, tally)
         for path in inventory.folders:
@@ -161,7 +163,7 @@ def _plan_files(job: Job, inventory: Inventory, task_bytes: int, warn: Callable[
 def _plan_chunks(job: Job, inventory: Inventory, task_bytes: int) -> Iterator[Chunks]:
     # Channels and fields go into the same tasks, so that their source chunks are decoded once.
     siblings: dict[Hashable, dict[str, StoredFiles]] = {}
-    for path, files in inventory.datasets():
+    for path, files in sorted(inventory.datasets(), key=lambda each: stage_of(each[1])):
         window = files.dataset.window
         grid = window.shape, window.chunk_shape, window.pick(window.corner)
         siblings.setdefault((window.source, window.source_cells, grid), {})[path] = files
@@ -172,4 +174,4 @@ def _plan_chunks(job: Job, inventory: Inventory, task_bytes: int) -> Iterator[Ch
         for cells in first.sets() if isinstance(first, InterleavedFiles) else pack(first.scan(), size, task_bytes):
             if isinstance(cells, SourceError):
                 raise cells
-            yield Chunks(job, signatures, cells, len(cells) * size)
+            yield Chunks(job, signatures, cells, len(cells) * size, stage_of(first))

@@ -17,6 +17,7 @@ from chunkfs.tools.contents import listed_file, pieces
 from chunkfs.tools.export import version1
 from chunkfs.tools.export.destination import UNFINISHED, Destination
 from chunkfs.tools.export.inventory import signature_of
+from chunkfs.tools.export.levels import link_levels
 from chunkfs.tree import Tree, join
 
 T = TypeVar("T")
@@ -57,6 +58,7 @@ class Chunks(NamedTuple):
     datasets: dict[str, str]  # paths of datasets over the same source chunks, each with its signature
     cells: list[Cell]
     nbytes: int
+    stage: int  # see `stage_of`
 
 
 class Files(NamedTuple):
@@ -64,6 +66,7 @@ class Files(NamedTuple):
     folder: str
     paths: list[str]  # from there
     nbytes: int
+    stage: int = 0
 
 
 def write(tree: Tree, task: Chunks | Files) -> Tally:
@@ -93,10 +96,11 @@ def _write_chunks(tree: Tree, task: Chunks, path: str, tally: Tally) -> None:
         raise folder.error.detached()
     if (files := folder.stored) is None or signature_of(files) != task.datasets[path]:
         raise SourceChangedError("its metadata changed during the export", path or tree.name)
+    signature = task.datasets[path] + link_levels(tree, path, files, job.destination, job.top)
     if isinstance(files, InterleavedFiles):
-        _write_interleaved(task, path, files, tally)
+        _write_interleaved(task, path, signature, files, tally)
         return
-    signatures = [task.datasets[path], *(version1.signatures(folder) if job.destination.is_from_version_1 else ())]
+    signatures = [signature, *(version1.signatures(folder) if job.destination.is_from_version_1 else ())]
 
     def observe(voxels: NDArray[Any]) -> None:
         if path in job.labels:
@@ -123,9 +127,9 @@ def _write_chunks(tree: Tree, task: Chunks, path: str, tally: Tally) -> None:
     tally.kept += len(kept)
 
 
-def _write_interleaved(task: Chunks, path: str, files: InterleavedFiles, tally: Tally) -> None:
+def _write_interleaved(task: Chunks, path: str, signature: str, files: InterleavedFiles, tally: Tally) -> None:
     job, sources = task.job, files.find(task.cells[0]) or ()
-    origin = _origin(task.datasets[path], files, sources)
+    origin = _origin(signature, files, sources)
     origin = origin and digest(origin).hex()  # it may spell out a great many chunks
     targets = {cell: job.chunk_target(path, files, cell) + UNFINISHED for cell in task.cells}
     wanted = {cell: target for cell, target in targets.items() if not job.destination.holds(target, origin)}
