@@ -66,7 +66,8 @@ class Halves:
 
     def read(self, cell: Cell) -> Array:
         halving, dtype, box = self._halving, self._coarser.dtype, self._coarser.real_box(cell)
-        bodies, rims = [], []
+        bodies: list[tuple[Box, Array]] = []
+        rims: list[tuple[Box, Array]] = []
         for below, part in self._parts_below(cell):
             values = np.frombuffer(self._load(below, cell) or self._make_again(below, part), dtype)
             body, rim = self._split(part)
@@ -75,8 +76,8 @@ class Halves:
                     (rims if at else bodies).append((place, values[: place.size].reshape(place.shape, order="F")))
                     values = values[place.size :]
         if rims:
-            fine = halving.below(box)
-            result = np.array(halving.apply(_paste(rims, self._coarser.canvas(fine), fine), fine), dtype, order="F")
+            faces = _paste(rims, self._coarser.canvas(fine := halving.below(box)), fine)
+            result = halving.apply(faces, fine).astype(dtype, order="F")
         else:
             result = self._coarser.canvas(box)
         return _paste(bodies, result, box)
@@ -126,7 +127,8 @@ class Halves:
         cells = self._cells_above(cell)
         number = int(np.ravel_multi_index(tuple(map(operator.sub, above, cells.start)), cells.shape))
         with open(f"{self._destination.root}/{self._path(cell)}", "rb", buffering=0) as file:
-            yield file.fileno(), *_ENTRY.unpack(os.pread(file.fileno(), _ENTRY.size, number * _ENTRY.size))
+            start, length, stated = _ENTRY.unpack(os.pread(file.fileno(), _ENTRY.size, number * _ENTRY.size))
+            yield file.fileno(), start, length, stated
 
     def _path(self, cell: Cell) -> str:
         return f"{self.folder}/{'.'.join(str(index >> 4) for index in cell)}/{'.'.join(map(str, cell))}"
