@@ -8,23 +8,26 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
+from benchmarks import lab
 from benchmarks.data import Volumes
 from benchmarks.probes import PROBES
 from benchmarks.races import Race, races
 
 
 def run_race(race: Race, rounds: int) -> float:
-    pairs = [(race.ours(), race.theirs()) for _ in range(rounds + 1)][1:]  # the first round warms up
-    ratios = sorted(ours / theirs for ours, theirs in pairs)
-    ours, theirs = map(median, zip(*pairs, strict=True))
+    runners = race.ours, race.theirs, *race.others
+    times = [[run() for run in runners] for _ in range(rounds + 1)][1:]  # the first round warms up
+    ratios, *others = [sorted(each[0] / each[at] for each in times) for at in range(1, len(runners))]
     ratio = median(ratios)
     verdict = "" if race.target is None else f"{race.target:g}" + ("" if ratio <= race.target else " (missed)")
-    spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
-    print(
-        f"| {race.work} | {ours:.2f} | {race.peer} | {theirs:.2f} | **{ratio:.2f}** | {spread} | {verdict} |",
-        flush=True,
-    )
+    cells = [race.work, f"{median(each[0] for each in times):.2f}", *[race.peer] * (not others), f"**{ratio:.2f}**"]
+    cells += [f"{ratios[0]:.2f} to {ratios[-1]:.2f}", verdict, *(f"{median(other):.2f}" for other in others)]
+    print(f"| {' | '.join(cells)} |", flush=True)
     return ratio
+
+
+def heading(*names: str) -> None:
+    print(f"\n| {' | '.join(names)} |\n{'|---' * len(names)}|")
 
 
 def run_probe(name: str, volumes: Volumes, rounds: int) -> None:
@@ -42,7 +45,7 @@ def draw(results: list[tuple[Race, float]], path: Path) -> None:
 
     targeted = [(race, ratio) for race, ratio in reversed(results) if race.target is not None]
     axes = Figure((9, 0.42 * len(targeted) + 1), layout="constrained").subplots()
-    names = [f"{race.work}\nagainst {race.peer}" for race, _ in targeted]
+    names = [f"{race.work.replace('`', '')}\nagainst {race.peer}" for race, _ in targeted]
     colours = ["#3b78b5" if ratio <= (race.target or 0) else "#d1603d" for race, ratio in targeted]
     axes.barh(names, [ratio for _, ratio in targeted], color=colours)
     for name, (race, ratio) in zip(names, targeted, strict=True):
@@ -66,16 +69,20 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         volumes = Volumes((arguments.data or Path(scratch)).resolve())
         volumes.folder.mkdir(parents=True, exist_ok=True)
-        known = [*(race.name for race in races(volumes)), *PROBES]
+        every = [*races(volumes), *lab.races(volumes.folder)]
+        known = [*(race.name for race in every), *PROBES]
         if unknown := set(arguments.names) - set(known):
             parser.error(f"{min(unknown)} is not one of {', '.join(known)}")
         names = arguments.names or known
-        print(f"{os.cpu_count()} cores, Linux {platform.release()}, Python {platform.python_version()}\n")
-        print("| Work | chunkfs (s) | Peer | Peer (s) | Ratio | Range | Target |\n|---|---|---|---|---|---|---|")
-        results = [(race, run_race(race, arguments.rounds)) for race in races(volumes) if race.name in names]
+        print(f"{os.cpu_count()} cores, Linux {platform.release()}, Python {platform.python_version()}")
+        chosen = [race for race in every if race.name in names]
+        heading("Whole read", "Seconds", "Over the copy", "Range", "Target", "Over its own library", "Over a raw copy")
+        results = [(race, run_race(race, arguments.rounds)) for race in chosen if race.others]
+        heading("Work", "Seconds", "Compared with", "Ratio", "Range", "Target")
+        results += [(race, run_race(race, arguments.rounds)) for race in chosen if not race.others]
         if arguments.chart:
             draw(results, arguments.chart)
-        print("\n| Figure | chunkfs | Compared with | Value | Ratio |\n|---|---|---|---|---|")
+        heading("Figure", "chunkfs", "Compared with", "Value", "Ratio")
         for name in PROBES:
             if name in names:
                 run_probe(name, volumes, arguments.rounds)

@@ -1,6 +1,7 @@
 """The volumes, written once by each format's own library."""
 
 import shutil
+import subprocess
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -12,6 +13,7 @@ import wkw
 from numpy.typing import NDArray
 
 from support.frames import write_b2nd
+from support.mounts import CHUNKFS
 from support.n5 import write_n5
 from support.precomputed import create_precomputed, sharding_spec, write_precomputed
 from support.voxels import labels
@@ -40,6 +42,12 @@ def segmentation() -> NDArray[Any]:
     return np.asfortranarray(labels((512, 512, 256), side=20))
 
 
+@cache
+def slabs() -> NDArray[Any]:
+    """512 MiB, which a cache of 128 MiB cannot hold."""
+    return np.tile(image().T, (1, 2, 2)).T
+
+
 def _tiled(path: Path, copies: int) -> None:
     """The image, repeated along z."""
     sharding = sharding_spec("identity", preshift=3, minishard=3, shard=12)
@@ -62,6 +70,9 @@ _WRITERS: dict[str, Callable[[Path], object]] = {
     "wkw": lambda path: write_wkw(path, image(), block=32, file_blocks=16),
     "blosc2": lambda path: write_b2nd(path, image("uint16"), chunk=(128, 128, 64), block=(128, 32, 16)),
     "zarr": lambda path: write_zarr(path, image(), chunk=64, shard=256),  # zstd is zarr-python's default
+    "slabs": lambda path: write_b2nd(path, slabs(), chunk=(1024, 1024, 16), block=(64, 64, 16)),
+    "raw-uint16": lambda path: write_n5(path, image("uint16"), chunk=(128, 128, 64), compression="raw"),
+    "raw-128": lambda path: write_n5(path, image(), chunk=128, compression="raw"),
     "raw-64": lambda path: write_n5(path, image(), chunk=64, compression="raw"),
     "raw-32": lambda path: write_n5(path, image(), chunk=32, compression="raw"),
     "raw-labels": lambda path: write_n5(path, segmentation(), chunk=64, compression="raw"),
@@ -75,11 +86,19 @@ class Volumes:
         self.folder = folder
 
     def __getitem__(self, name: str) -> Path:
+        return self._once(name, _WRITERS[name])
+
+    def converted(self, name: str, *flags: object) -> Path:
+        """The copy that a user would make instead of mounting: gzip N5, as `export` writes it."""
+        command = [CHUNKFS, "export", self[name], *map(str, flags)]
+        return self._once("".join(["copy-", name, *command[3:]]), lambda to: subprocess.check_output([*command, to]))
+
+    def _once(self, name: str, write: Callable[[Path], object]) -> Path:
         home = self.folder / name
         if not (home / "done").exists():
             shutil.rmtree(home, ignore_errors=True)
             home.mkdir(parents=True)
-            _WRITERS[name](home / "data")
+            write(home / "data")
             (home / "done").touch()
         return home / "data"
 
@@ -88,7 +107,7 @@ def open_store(driver: str, location: Path | str) -> ts.TensorStore:
     """With a context of its own, so that nothing is cached from round to round."""
     kvstore = f"{location}/" if "://" in str(location) else {"driver": "file", "path": f"{location}/"}
     store = ts.open({"driver": driver, "kvstore": kvstore}, read=True, context=ts.Context()).result()
-    return store[..., 0] if driver == "neuroglancer_precomputed" else store.T if driver == "zarr3" else store
+    return store[..., 0] if driver == "neuroglancer_precomputed" else store.T if driver.startswith("zarr") else store
 
 
 def read_whole(driver: str, location: Path | str) -> NDArray[Any]:

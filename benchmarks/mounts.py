@@ -3,14 +3,13 @@
 import json
 import re
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from support.mounts import CHUNKFS, eventually, is_mounted
+from support.mounts import CHUNKFS
 
 
 @contextmanager
@@ -32,17 +31,13 @@ def bindfs(source: Path) -> Any:
 
 
 @contextmanager
-def null_filesystem(dtype: str, block: tuple[int, ...]) -> Iterator[Path]:
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        subprocess.Popen([sys.executable, "-m", "benchmarks.null", folder, dtype, *map(str, block)]) as process,
-    ):
-        try:
-            eventually(lambda: is_mounted(folder))
-            yield Path(folder)
-        finally:
-            subprocess.run(["fusermount3", "-uz", folder], check=False, timeout=60)
-            process.kill()
+def busy_neighbours(count: int = 4) -> Iterator[None]:
+    """Processes that want all the processor time that they can get, as on a shared node."""
+    with ExitStack() as stack:
+        for _ in range(count):
+            process = stack.enter_context(subprocess.Popen(["timeout", "300", "sh", "-c", "while :; do :; done"]))
+            stack.callback(process.terminate)
+        yield
 
 
 @contextmanager

@@ -1,13 +1,16 @@
 """Figures other than the time of a whole read. Each probe gives rows of (what, ours, peer, theirs, unit)."""
 
+import os
 import random
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import imagecodecs
 import numpy as np
@@ -16,6 +19,8 @@ from benchmarks import mounts
 from benchmarks.data import Volumes, image, open_store, read_whole
 from benchmarks.races import CELLS, PRECOMPUTED, box, convert, read_file
 from chunkfs.codecs.compression import decompress
+
+RELEASE = "22f692d"
 
 Row = tuple[str, float, str, float, str]
 
@@ -43,7 +48,14 @@ def first_voxel(volumes: Volumes) -> Iterator[Row]:
             return seconds(lambda: convert(source, folder, {"type": "raw"}))
 
     shards = mounting("shards")
-    yield "command to first voxel, 128 MiB of shards", shards, "converting first", converting("shards"), "s"
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(
+            f"git archive {RELEASE} src | tar -x -C {folder}", shell=True, check=True, cwd=Path(__file__).parents[1]
+        )
+        subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
+        with mock.patch.dict(os.environ, PYTHONPATH=f"{folder}/src"):
+            released = mounting("shards")
+    yield "command to first voxel, 128 MiB of shards", shards, "the first release", released, "s"
     yield "the same, ten times the size", mounting("shards-x10"), "converting first", converting("shards-x10"), "s"
     for title, name, dataset in (("WKW", "wkw", "s0"), ("Blosc2", "blosc2", "s0"), ("Zarr", "zarr", "")):
         yield f"the same, {title}", mounting(name, dataset), "shards", shards, "s"

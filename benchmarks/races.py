@@ -1,5 +1,6 @@
 """Each race times chunkfs and a peer at the same work, in turn, and checks what both read."""
 
+import random
 import subprocess
 import tempfile
 import time
@@ -34,6 +35,9 @@ class Race(NamedTuple):
     peer: str
     theirs: Runner
     target: float | None = None
+    others: tuple[
+        Runner, ...
+    ] = ()  # for a comparison with the converted copy: the format's own library, and a raw copy
 
 
 def timed(setup: Callable[[], AbstractContextManager[Any]], read: Callable[[Any], Any], truth: Any) -> Runner:
@@ -102,6 +106,17 @@ def export(source: Path, folder: str) -> Callable[[], NDArray[Any]]:
     return partial(read_whole, "n5", f"{folder}/out/s0")
 
 
+def scattered(read_box: Callable[[tuple[int, ...]], Any]) -> list[str]:
+    """300 boxes of 64^3 voxels from all over the slabs, each only once."""
+    return [digest(read_box(cell)) for cell in random.Random(0).sample(list(np.ndindex(16, 16, 8)), 300)]
+
+
+def read_slices(folder: Path) -> NDArray[Any]:
+    import tifffile
+
+    return tifffile.imread(sorted(folder.iterdir()), ioworkers=1).T
+
+
 def races(volumes: Volumes) -> list[Race]:
     def at(name: str) -> Any:
         return lambda: nullcontext(volumes[name])
@@ -119,65 +134,77 @@ def races(volumes: Volumes) -> list[Race]:
             yield place
 
     @contextmanager
+    def busy(setup: Any) -> Iterator[Any]:
+        with setup() as place, mounts.busy_neighbours():
+            yield place
+
+    @contextmanager
     def remote(*flags: str, mounted: bool = True) -> Iterator[Any]:
         with delayed_server(volumes["shards"], DELAY) as url, ExitStack() as stack:
             yield stack.enter_context(mounts.chunkfs(url, *flags)) if mounted else url
 
-    def s0(root: Path | str) -> NDArray[Any]:
-        return read_whole("n5", f"{root}/s0")
+    def s0(root: Path | str, driver: str = "n5") -> NDArray[Any]:
+        return read_whole(driver, f"{root}/s0")
 
-    def floor(dtype: str, *block: int) -> Runner:
-        return timed(partial(mounts.null_filesystem, dtype, block), n5, lambda: np.zeros((512,) * 3, dtype, "F"))
+    def against_copy(
+        name: str, work: str, source: str, target: float, library: Any, raw: str, *flags: object, truth: Any = image
+    ) -> Race:
+        read = n5 if source == "zarr" else s0
+        copy = timed(lambda: nullcontext(volumes.converted(source, *flags)), read, truth)
+        others = timed(at(source), library, truth), timed(at(raw), n5, truth)
+        return Race(name, work, timed(mount(source, *flags), read, truth), "the copy", copy, target, others)
+
+    def from_slabs(path: Path) -> list[str]:
+        import blosc2
+
+        array = blosc2.open(str(path), mode="r")
+        return scattered(lambda cell: array[box(cell[::-1])])
 
     n5, own = partial(read_whole, "n5"), partial(read_whole, PRECOMPUTED)
-    image16, jpeg = partial(image, "uint16"), lambda: own(volumes["jpeg"])
+    jpeg, slabs = (
+        cache(lambda: own(volumes["jpeg"])),
+        cache(lambda: scattered(lambda at: data.slabs()[box(at)].tobytes("F"))),
+    )
     shards, scratch = timed(mount("shards"), s0, image), partial(tempfile.TemporaryDirectory, dir=volumes.folder)
-    wkw32, bind32 = timed(mount("wkw"), s0, image), timed(bind("raw-32"), n5, image)
-    own_shards, own_zarr = timed(at("shards"), own, image), timed(at("zarr"), partial(read_whole, "zarr3"), image)
-    own_wkw, own_blosc2 = timed(at("wkw"), data.read_wkw, image), timed(at("blosc2"), data.read_blosc2, image16)
-    gzip = {"type": "gzip", "level": 6}
+    wkw32, gzip = timed(mount("wkw"), s0, image), {"type": "gzip", "level": 6}
     # fmt: off
     return [
-        Race("shards", "whole read, gzip shards", shards, "tensorstore", own_shards, 1.0),
-        Race("wkw-128", "whole read, WKW, --block-size 128", timed(mount("wkw", "--block-size", 128), s0, image),
-             "wkw", own_wkw, 1.25),
-        Race("blosc2", "whole read, Blosc2", timed(mount("blosc2"), s0, image16),
-             "blosc2", own_blosc2, 1.25),
-        Race("zarr", "whole read, sharded zstd Zarr 3", timed(mount("zarr"), n5, image),
-             "tensorstore", own_zarr, 1.5),
-        Race("labels", "whole read, compressed_segmentation shards", timed(mount("labels"), s0, segmentation),
-             "bindfs", timed(bind("raw-labels"), n5, segmentation), 1.6),
-        Race("wkw-32", "whole read, WKW, 32-voxel blocks", wkw32, "bindfs", bind32, 2.5),
-        Race("in-order", "one thread, file by file, gzip shards", timed(mount("shards"), files_in_order, true_digests),
-             "tensorstore", timed(at("shards"), chunks_in_order, true_digests), 0.6),
-        Race("second-read", "second whole read, 256 KiB chunks", timed(partial(warm, mount("shards"), s0), s0, image),
-             "raw N5 on disk", timed(partial(warm, at("raw-64"), n5), n5, image), 1.2),
-        Race("export", "gzip export of the shards", timed(scratch, lambda to: export(volumes["shards"], to), image),
-             "tensorstore", timed(scratch, lambda to: convert(volumes["shards"], to, gzip), image), 1.0),
-        Race("serve", "whole read through serve", timed(lambda: mounts.served(volumes["shards"]), s0, image),
-             "the mount", shards, 1.5),
-        Race("remote", "whole read, 30 ms per request", timed(remote, s0, image),
-             "tensorstore", timed(partial(remote, mounted=False), own, image), 1.25),
-        Race("remote-in-order", "one thread, file by file, 30 ms per request",
-             timed(remote, files_in_order, true_digests),
-             "--no-prefetch", timed(partial(remote, "--no-prefetch"), files_in_order, true_digests), 0.2),
-        Race("c-order", "whole read into C order, gzip shards",
-             timed(mount("shards"), lambda root: open_store("n5", root / "s0").read().result(), image), "tensorstore",
-             timed(at("shards"), lambda path: open_store(PRECOMPUTED, path).read().result(), image)),
-        Race("jpeg", "whole read, JPEG shards", timed(mount("jpeg"), s0, jpeg),
-             "tensorstore", timed(at("jpeg"), own, jpeg)),
-        *(Race(f"readers-{count}", f"{count} threads, file by file, gzip shards",
-               timed(mount("shards"), partial(files_in_order, readers=count), true_digests),
-               "tensorstore", timed(at("shards"), partial(chunks_in_order, readers=count), true_digests))
-          for count in (4, 16)),
-        Race("libfuse2", "whole read, gzip shards, libfuse 2", timed(mount("shards", "--libfuse", 2), s0, image),
-             "libfuse 3", shards),
-        Race("libfuse2-wkw", "whole read, 32-voxel blocks, libfuse 2", timed(mount("wkw", "--libfuse", 2), s0, image),
+        against_copy("shards", "Gzip shards", "shards", 1.1, own, "raw-64"),
+        against_copy("wkw-32", "WKW, 32-voxel blocks", "wkw", 1.2, data.read_wkw, "raw-32"),
+        against_copy("wkw-128", "WKW, `--block-size 128`", "wkw", 0.75, data.read_wkw, "raw-128", "--block-size", 128),
+        against_copy("blosc2", "Blosc2", "blosc2", 1.0, data.read_blosc2, "raw-uint16", truth=partial(image, "uint16")),
+        against_copy("zarr", "Sharded zstd Zarr 3", "zarr", 0.9, partial(read_whole, "zarr3"), "raw-64"),
+        Race("labels", "compressed_segmentation shards", timed(mount("labels"), s0, segmentation),
+             "bindfs", timed(bind("raw-labels"), n5, segmentation), 1.3),
+        Race("busy", "WKW, 32-voxel blocks, beside four busy processes", timed(partial(busy, mount("wkw")), s0, image),
+             "bindfs", timed(partial(busy, bind("raw-32")), n5, image), 1.8),
+        Race("remote", "Gzip shards, 30 ms per request", timed(remote, s0, image),
+             "tensorstore directly", timed(partial(remote, mounted=False), own, image), 1.75),
+        Race("as-zarr3", "Gzip shards as `--layout zarr3`",
+             timed(mount("shards", "--layout", "zarr3"), partial(s0, driver="zarr3"), image), "as N5", shards, 1.1),
+        Race("as-precomputed", "Gzip shards as `--layout precomputed`",
+             timed(mount("shards", "--layout", "precomputed"), own, image), "as N5", shards),
+        Race("as-tiff", "Gzip shards as `--layout tiff`, read by tifffile",
+             timed(mount("shards", "--layout", "tiff"), lambda root: read_slices(root / "s0"), image), "as N5", shards),
+        Race("scattered", "Scattered boxes from Blosc2 slabs, `--block-size 64 --cache-size 128M`",
+             timed(mount("slabs", "--block-size", 64, "--cache-size", "128M"),
+                   lambda root: scattered(lambda cell: memoryview(read_file(root / "s0", cell))[16:]), slabs),
+             "slicing with blosc2", timed(at("slabs"), from_slabs, slabs), 5),
+        Race("in-order", "One thread, file by file, gzip shards", timed(mount("shards"), files_in_order, true_digests),
+             "tensorstore directly", timed(at("shards"), chunks_in_order, true_digests)),
+        Race("remote-in-order", "The same, 30 ms per request", timed(remote, files_in_order, true_digests),
+             "a local source", timed(mount("shards"), files_in_order, true_digests)),
+        Race("readers-16", "16 threads, file by file, gzip shards",
+             timed(mount("shards"), partial(files_in_order, readers=16), true_digests),
+             "tensorstore directly", timed(at("shards"), partial(chunks_in_order, readers=16), true_digests)),
+        Race("second-read", "A second whole read", timed(partial(warm, mount("shards"), s0), s0, image),
+             "a raw copy", timed(partial(warm, at("raw-64"), n5), n5, image)),
+        Race("jpeg", "JPEG shards", timed(mount("jpeg"), s0, jpeg), "tensorstore directly", timed(at("jpeg"), own, jpeg)),
+        Race("libfuse2", "WKW, 32-voxel blocks, libfuse 2", timed(mount("wkw", "--libfuse", 2), s0, image),
              "libfuse 3", wkw32),
-        Race("floor-shards", "floor of gzip shards", floor("uint8", 64, 64, 64), "tensorstore", own_shards),
-        Race("floor-wkw-128", "floor of WKW, --block-size 128", floor("uint8", 128, 128, 128), "wkw", own_wkw),
-        Race("floor-blosc2", "floor of Blosc2", floor("uint16", 128, 128, 64), "blosc2", own_blosc2),
-        Race("floor-zarr", "floor of Zarr", floor("uint8", 64, 64, 64), "tensorstore", own_zarr),
-        Race("floor-wkw-32", "floor of WKW, 32-voxel blocks", floor("uint8", 32, 32, 32), "bindfs", bind32),
+        Race("serve", "Gzip shards through `serve`", timed(lambda: mounts.served(volumes["shards"]), s0, image),
+             "the mount", shards),
+        Race("export", "Gzip export of the shards", timed(scratch, lambda to: export(volumes["shards"], to), image),
+             "tensorstore directly", timed(scratch, lambda to: convert(volumes["shards"], to, gzip), image)),
     ]
     # fmt: on

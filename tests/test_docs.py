@@ -48,13 +48,15 @@ def test_the_readme_shows_what_its_commands_print(tmp_path):
 
 def test_the_python_recipes_read_the_same_section(mount, monkeypatch):
     monkeypatch.chdir(ROOT)
-    root = mount("examples/webknossos")
+    n5, zarr = mount("examples/webknossos"), mount("examples/webknossos", "--layout", "zarr3")
 
     def section(code):
-        exec(code.replace("/tmp/tissue.n5", str(root)), names := {})
+        exec(code.replace("/tmp/tissue.n5", str(n5)).replace("/tmp/tissue.ome.zarr", str(zarr)), names := {})
         return names["section"]
 
     ours = section(*blocks("README.md", "python"))
-    tensorstore, z5py = map(section, blocks("docs/readers.md", "python")[:2])
+    tensorstore, *z_first = map(section, blocks("docs/readers.md", "python"))
     assert ours.any()
-    assert ours.tolist() == tensorstore.tolist() == z5py.T.tolist()
+    assert len(z_first) == 6
+    for other in [tensorstore, *(each.T for each in z_first)]:
+        assert other.tolist() == ours.tolist()
