@@ -1,4 +1,4 @@
-"""Make docs/images/preview.png: `chunkfs preview` of a generated volume that resembles EM, and of its labels.
+"""Make docs/images/preview.png: `chunkfs preview` of a generated volume that resembles EM, with its labels.
 
 Run it with the development environment's Python. The volume is seeded, so the picture is the same each time.
 """
@@ -51,15 +51,15 @@ def tissue(rng, cells=150):
 
 
 def main():
-    rows = []
     with tempfile.TemporaryDirectory() as folder:
-        for voxels, kind in zip(tissue(np.random.default_rng(7)), ("image", "segmentation"), strict=True):
-            source, png = Path(folder, kind), Path(folder, f"{kind}.png")
-            write_precomputed(source, voxels, chunk=(64, 64, 32), resolution=RESOLUTION, type=kind)
-            subprocess.run([sys.executable, "-m", "chunkfs", "preview", source, "--size", "320", "-o", png], check=True)
-            rows.append(np.asarray(Image.open(png)))
-    gap = np.broadcast_to(rows[0][0, 320], (8, *rows[0].shape[1:]))
-    Image.fromarray(np.concatenate([rows[0], gap, rows[1]])).save(ROOT / "docs/images/preview.png", optimize=True)
+        em, cells, png = Path(folder, "em"), Path(folder, "cells"), Path(folder, "preview.png")
+        image, labels = tissue(np.random.default_rng(7))
+        write_precomputed(em, image, chunk=(64, 64, 32), resolution=RESOLUTION)
+        write_precomputed(cells, labels, chunk=(64, 64, 32), resolution=RESOLUTION, type="segmentation")
+        flags = ["--add", f"cells={cells}", "--overlay", "cells", "--size", "320", "-o", png]
+        subprocess.run([sys.executable, "-m", "chunkfs", "preview", em, *flags], check=True)
+        picture = Image.open(png).quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=2)
+        picture.save(ROOT / "docs/images/preview.png", optimize=True)
 
 
 if __name__ == "__main__":

@@ -1,52 +1,103 @@
 """preview."""
 
 import logging
+import os
+from typing import TYPE_CHECKING
 
 import click
 
 from chunkfs.cli.flags import source_command
 from chunkfs.cli.inspecting import open_tree
 from chunkfs.cli.output import say, write
-from chunkfs.errors import OptionError
+from chunkfs.errors import OptionError, printable
 from chunkfs.options import TreeSpec
+
+if TYPE_CHECKING:
+    from chunkfs.tools.preview import Preview
+
+log = logging.getLogger("chunkfs")
 
 
 @source_command("preview")
 @click.argument("path", default="")
-@click.option("-o", "--output", type=click.Path(), required=True, metavar="FILE.png", help="- for standard output.")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(),
+    required=True,
+    metavar="FILE",
+    help=".png, .tif, .jpg or .webp; - is a PNG on standard output.",
+)
 @click.option("--size", type=click.IntRange(16, 4096), default=512, show_default=True, help="Pixels to a slice.")
 @click.option("--at", metavar="X,Y,Z", help="Slice the finest level at this voxel, in the tree's indices.")
-def preview(spec: TreeSpec, path: str, output: str, size: int, at: str | None) -> None:
-    """Draw the xy, xz and yz slices of a volume as a PNG.
+@click.option("--at-source", metavar="X,Y,Z", help="The same, in the source's coordinates, as --crop takes them.")
+@click.option("--overlay", metavar="PATH", help="Draw these labels of the tree over the image.")
+@click.option("--plain", is_flag=True, help="Only the slices, with no captions and no scale bar.")
+def preview(
+    spec: TreeSpec,
+    path: str,
+    output: str,
+    size: int,
+    at: str | None,
+    at_source: str | None,
+    overlay: str | None,
+    plain: bool,
+) -> None:
+    """Draw the xy, xz and yz slices of a volume as a picture.
 
     PATH is a pyramid or one level; by default, the first in SOURCE. The level and the place are chosen to show data.
 
     \b
     Examples:
       chunkfs preview /data/em -o em.png
-      chunkfs preview /data/wk-dataset segmentation -o cells.png --at 900,700,64
+      chunkfs preview /data/wk-dataset color --overlay segmentation -o cells.png --at-source 900,700,64
+      chunkfs preview /data/em --add cells=/data/cells.zarr --overlay cells -o cells.jpg
     """
+    from chunkfs.tools.figure import encode, format_of
+    from chunkfs.tools.preview import Wanted
     from chunkfs.tools.preview import preview as draw
     from chunkfs.tools.protection import output_path
 
-    try:
-        point = None if at is None else tuple(map(int, at.split(",")))
-    except ValueError:
-        raise OptionError(f"--at must be X,Y,Z, in whole numbers, not {at!r}") from None
+    if at is not None and at_source is not None:
+        raise OptionError("--at and --at-source name the same point; give only one")
+    point = _point("--at", at) or _point("--at-source", at_source)
+    wanted = Wanted(path=path, size=size, at=point, is_in_source=at is None, overlay=overlay, is_plain=plain)
+    format = format_of(output)
     with open_tree(spec) as tree:
-        png, slices = draw(tree, path, size, point)
-        target = None if output == "-" else output_path(tree, output, [slices.path])
-    if not slices.has_data:
-        logging.getLogger("chunkfs").warning("found no data to show%s", "" if at else "; --at chooses the place")
+        drawn = draw(tree, wanted)
+        target = None if output == "-" else output_path(tree, output, [drawn.path, overlay or ""])
+    if not drawn.slices.has_data:
+        log.warning("found no data to show%s", "" if point else "; --at chooses the place")
+    if drawn.misses_overlay:
+        log.warning("--overlay has no labels on these slices")
+    if format is None and os.path.splitext(output)[1]:
+        log.warning("%s is a PNG, since its ending names no format", printable(output))
+    data = encode(drawn.picture, format or "PNG")
     if target is None:
-        write([png])
+        write([data])
         return
     with open(target, "wb") as file:
-        file.write(png)
-    names = slices.level.calibration.axes
-    planes = ", ".join("".join(names[axis] for axis in axes) for axes in slices.planes)
-    box = ",".join(f"{start}:{stop}" for start, stop in zip(*slices.window, strict=True))
-    say(f"{output}: {planes} of {slices.path or 'the array'} at {','.join(map(str, slices.point))}, showing {box}")
+        file.write(data)
+    _describe(output, drawn)
+
+
+def _point(flag: str, text: str | None) -> tuple[int, ...] | None:
+    try:
+        return None if text is None else tuple(map(int, text.split(",")))
+    except ValueError:
+        raise OptionError(f"{flag} must be X,Y,Z, in whole numbers, not {text!r}") from None
+
+
+def _describe(output: str, drawn: "Preview") -> None:
+    from chunkfs.tools.preview import in_source
+
+    def where(point: tuple[int, ...], start: tuple[int, ...], stop: tuple[int, ...]) -> str:
+        return f"at {','.join(map(str, point))}, showing {','.join(map('{}:{}'.format, start, stop))}"
+
+    level, corners = drawn.slices.level, (drawn.slices.point, *drawn.slices.window)
+    planes = ", ".join("".join(level.calibration.axes[axis] for axis in axes) for axes in drawn.slices.planes)
+    say(f"{output}: {planes} of {drawn.path or 'the array'} {where(*corners)}")
+    say(f"In the source's coordinates: {where(*(in_source(level, corner) for corner in corners))}")
 
 
 COMMANDS = (preview,)

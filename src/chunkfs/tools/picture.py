@@ -1,72 +1,54 @@
-"""From slices to a PNG: contrast, colours for labels, and true proportions."""
+"""From slices to pixels: contrast, colours for labels, and true proportions."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-import imagecodecs
 import numpy as np
 from numpy.typing import NDArray
 
-Pixels = NDArray[np.uint8]
+Pixels = NDArray[np.uint8]  # rows of red, green and blue
+Contrast = tuple[float, float]  # the values to show as black and as the full colour
 
-_GAP = 8
-_BACKGROUND = (30, 34, 42)  # not a grey, so that the edge of a dark slice shows
+WHITE = "FFFFFF"
+
 _STRIP_HEIGHT = 48  # for an array with one axis
 _PERCENTILES = 0.5, 99.5
+_LABEL_OPACITY = 0.35
 
 
-class Panel(NamedTuple):
-    """A slice whose first axis runs across, with its extent in space."""
-
-    voxels: NDArray[Any]
-    width: float
-    height: float | None = None
+def nearest(count: int, pixels: int) -> NDArray[np.int64]:
+    """For each pixel, the one of `count` voxels under its centre: labels cannot be averaged."""
+    return (2 * np.arange(pixels) + 1) * count // (2 * pixels)
 
 
-def render(panels: Sequence[Panel], size: int, is_labels: bool) -> bytes:
-    """The panels side by side, all at one scale."""
-    longest = max(max(panel.width, panel.height or 0) for panel in panels)
-    paint = _colour if is_labels else _contrast([panel.voxels for panel in panels])
-    images = [paint(_resample(panel, size / longest)) for panel in panels]
-    width = sum(image.shape[1] + _GAP for image in images) - _GAP
-    canvas = np.full((max(map(len, images)), width, 3), _BACKGROUND, np.uint8)
-    left = 0
-    for image in images:
-        canvas[: len(image), left : left + image.shape[1]] = image
-        left += image.shape[1] + _GAP
-    return bytes(imagecodecs.png_encode(canvas))
+def resample(plane: NDArray[Any], sides: Sequence[float]) -> NDArray[Any]:
+    """Rows of values, from a slice whose first axis runs across and whose sides take that many pixels."""
+    voxels = plane.reshape(len(plane), -1)
+    width, height = [*(max(1, round(side)) for side in sides), _STRIP_HEIGHT][:2]
+    return voxels[np.ix_(nearest(voxels.shape[0], width), nearest(voxels.shape[1], height))].T
 
 
-def _resample(panel: Panel, pixels_per_length: float) -> NDArray[Any]:
-    """Rows of pixels, each the nearest voxel: labels cannot be averaged."""
-    voxels = panel.voxels.reshape(len(panel.voxels), -1)
-    width = max(1, round(panel.width * pixels_per_length))
-    height = _STRIP_HEIGHT if panel.height is None else max(1, round(panel.height * pixels_per_length))
-    across = (2 * np.arange(width) + 1) * voxels.shape[0] // (2 * width)
-    down = (2 * np.arange(height) + 1) * voxels.shape[1] // (2 * height)
-    return voxels[np.ix_(across, down)].T
-
-
-def _contrast(planes: Sequence[NDArray[Any]]) -> Callable[[NDArray[Any]], Pixels]:
-    """One grey scale for all panels, which neither a few hot voxels nor a wide empty margin may set."""
+def contrast_of(planes: Sequence[NDArray[Any]]) -> Contrast:
+    """One scale for all, which neither a few hot voxels nor a wide empty margin may set."""
     # Halved, so that the difference of two floats cannot overflow.
     values = np.concatenate([plane.ravel() for plane in planes]).astype(float) / 2
     values = values[np.isfinite(values)]
     filled = values[values != 0]
-    low, high = np.percentile(filled, _PERCENTILES) if len(filled) else (0.0, 1.0)
+    low, high = np.percentile(filled, _PERCENTILES) if len(filled) else (0.0, 0.5)
     if len(filled) < len(values) and low > 0:  # keep the darkest data apart from the emptiness around it
         low = max(0.0, low - (high - low) / 4)
     if low == high:  # a mask, or a constant
         low, high = min(0.0, values.min()), max(0.0, values.max())
-
-    def paint(voxels: NDArray[Any]) -> Pixels:
-        levels = (np.clip(voxels.astype(float) / 2, low, high) - low) / (high - low)
-        return np.rint(255 * np.nan_to_num(levels)).astype(np.uint8)[..., None]  # type: ignore[no-any-return]
-
-    return paint
+    return 2 * float(low), 2 * float(high)
 
 
-def _colour(labels: NDArray[Any]) -> Pixels:
+def paint(values: NDArray[Any], contrast: Contrast, colour: str = WHITE) -> Pixels:
+    low, high = contrast[0] / 2, contrast[1] / 2
+    levels = np.nan_to_num((np.clip(values.astype(float) / 2, low, high) - low) / (high - low))
+    return np.rint(levels[..., None] * list(bytes.fromhex(colour))).astype(np.uint8)  # type: ignore[no-any-return]
+
+
+def paint_labels(labels: NDArray[Any]) -> Pixels:
     """Black for 0. Any other id has the same colour in every picture, unrelated to that of the next id."""
     mixed = labels.astype(float).view(np.uint64) if labels.dtype.kind == "f" else labels.astype(np.uint64)
     for _ in range(2):
@@ -75,3 +57,10 @@ def _colour(labels: NDArray[Any]) -> Pixels:
     pure = np.clip(np.abs((6 * hue + (0, 4, 2)) % 6 - 3) - 1, 0, 1)
     colours = (0.65 + 0.35 * value) * (1 - (0.4 + 0.4 * saturation) * (1 - pure))
     return np.where(labels[..., None] == 0, 0, 255 * colours).astype(np.uint8)
+
+
+def with_labels(pixels: Pixels, labels: NDArray[Any]) -> Pixels:
+    """Tinted where there is a label, so that the image shows through."""
+    opacity = np.where(labels[..., None] == 0, 0, _LABEL_OPACITY)
+    mixed: NDArray[Any] = np.rint((1 - opacity) * pixels + opacity * paint_labels(labels))
+    return mixed.astype(np.uint8)

@@ -1,171 +1,149 @@
-"""Three orthogonal slices of a volume: which level, where, and how much of it."""
+"""A picture of a volume: its three slices, with labels over them if asked."""
 
-import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+import PIL.Image
 
 from chunkfs.errors import OptionError, SourceError
 from chunkfs.grid import Box, Vector
+from chunkfs.images.axes import CHANNEL, TIME
 from chunkfs.images.image import Image, ImageLevel
-from chunkfs.images.region import read_region
-from chunkfs.tools import picture
-from chunkfs.tools.search import find_data
+from chunkfs.tools import figure, picture
+from chunkfs.tools.overlay import labels_over, through_labels
+from chunkfs.tools.placement import Placed, is_measured, place, space_axes
+from chunkfs.tools.slices import Slices, choose, cut, window_about, zoomed
 from chunkfs.tree import Tree, join, tidy
 
-_MOST_BYTES = 512 << 20  # to decode for one picture
-_NOT_SPACE = ("c", "t", "byte", "item")
+
+@dataclass(frozen=True, kw_only=True)
+class Wanted:
+    path: str = ""
+    size: int = 512  # pixels along the longest side of a slice
+    at: Vector | None = None  # on the finest level of `path`
+    is_in_source: bool = False  # whether `at` is in the coordinates that --crop takes, and not in indices
+    overlay: str | None = None  # the path of labels
+    is_plain: bool = False  # without captions and scale bar
 
 
-class Slices(NamedTuple):
-    path: str
-    level: ImageLevel
-    point: Vector  # where they cross
-    window: Box
-    planes: dict[tuple[int, ...], NDArray[Any]]  # by their axes
-    has_data: bool
+class Preview(NamedTuple):
+    picture: PIL.Image.Image
+    path: str  # of the level
+    slices: Slices
+    misses_overlay: bool
 
 
-def preview(tree: Tree, path: str, size: int, at: Vector | None) -> tuple[bytes, Slices]:
-    """A PNG in which the longest side of a slice has `size` pixels. `at` is in the finest level's indices."""
-    image, levels = _levels(tree, tidy(path))
-    slices = _choose(levels, size) if at is None else _cut(*levels[0], _check_point(levels[0][1], at), size)
-    lengths = _voxel_lengths(slices.level)
-    panels = [
-        picture.Panel(plane, *(slices.window.shape[axis] * lengths[axis] for axis in axes))
-        for axes, plane in slices.planes.items()
-    ]
-    return picture.render(panels, size, image.may_be_labels or bool(tree.spec.view.labels)), slices
+class _Levels(NamedTuple):
+    image: Image
+    paths: list[str]
+    levels: list[ImageLevel]
 
 
-def _levels(tree: Tree, top: str) -> tuple[Image, list[tuple[str, ImageLevel]]]:
-    """The image at `top`, or else the first below it, with the paths of its levels. Of a level, only that one."""
-    folder = tree.folder(top)
-    if folder.files and folder.image is None and (image := tree.folder(top.rpartition("/")[0]).image):
-        return image, [(top, folder.files.level)]
-    for path, image in tree.images(top):
-        named = [(join(path, f"s{at}" * image.is_pyramid), level) for at, level in enumerate(image.levels)]
-        if levels := [level for level in named if level[1].dataset.grid.size]:
-            return image, levels
-    errors = (folder.error for _, folder in tree.walk(top) if folder.error)
-    raise next(errors, SourceError("holds no array with voxels to show", top or tree.name))
+def preview(tree: Tree, wanted: Wanted) -> Preview:
+    over = None if wanted.overlay is None else _overlay(tree, tidy(wanted.overlay))
+    main = _levels(tree, tidy(wanted.path), but=over.paths[0] if over else None)
+    placed, *others = place([each.image for each in (main, over) if each])
+    if wanted.at is not None:
+        point = (_from_source if wanted.is_in_source else _checked)(main.levels[0], wanted.at)
+        slices = cut(main.levels[0], point, window_about(main.levels[0], point, wanted.size))
+    else:
+        found = through_labels(placed, main.levels, others[0], over.levels, wanted.size) if over else None
+        slices = found or zoomed(choose(main.levels, wanted.size))
 
-
-def _choose(levels: list[tuple[str, ImageLevel]], size: int) -> Slices:
-    """The coarsest level that about fills the picture. Finer ones are tried if it holds nothing, or only a speck."""
-    large = [at for at, (_, level) in enumerate(levels) if max(_spatial(level, _shape(level))) >= size * 3 // 4]
-    first = max(large, default=0)
-    best = None
-    for path, level in levels[first::-1]:
-        if (point := find_data(level.dataset)) is not None:
-            best = _cut(path, level, point, size)
-            if max(_content(best).shape) >= size // 8:
-                break
-    for path, level in levels[first + 1 :]:  # only the coarse levels may have been written, or copied
-        if best is None and (point := find_data(level.dataset)) is not None:
-            best = _cut(path, level, point, size)
-    if best is None:
-        path, level = levels[first]
-        return _cut(path, level, tuple(side // 2 for side in _shape(level)), size)
-    is_whole = _spatial(best.level, best.window.shape) == _spatial(best.level, _shape(best.level))
-    return best if is_whole else _trim(best)
-
-
-def _cut(path: str, level: ImageLevel, point: Vector, size: int) -> Slices:
-    window = _window(level, point, size)
-    planes = {}
-    for axes in _planes(level):
-        ranges = [range(*_side(window, axis)) if axis in axes else range(at, at + 1) for axis, at in enumerate(point)]
-        voxels = read_region(level.dataset, ranges)
-        planes[axes] = np.moveaxis(voxels, axes, range(len(axes))).reshape([len(ranges[axis]) for axis in axes])
-    has_data = any((plane != level.dataset.blank).any() for plane in planes.values())
-    return Slices(path, level, point, window, planes, has_data)
-
-
-def _window(level: ImageLevel, point: Vector, size: int) -> Box:
-    """A cube in space about `point`, of up to two voxels to a pixel, and less if that would take too much decoding."""
-    shape, lengths, dataset = _shape(level), _voxel_lengths(level), level.dataset
-    steps = tuple(map(max, dataset.window.source_chunk_shape, dataset.chunk_shape))
-    chunk_bytes = max(dataset.source.chunk_bytes, math.prod(steps) * level.dataset.dtype.itemsize)
-    sides = [1] * len(shape)
-    for axis in lengths:
-        sides[axis] = min(shape[axis], max(1, round(2 * size * min(lengths.values()) / lengths[axis])))
-        if shape[axis] <= 2 * size and max(_spatial(level, shape)) <= 2 * size:
-            sides[axis] = shape[axis]
-
-    def count(axis: int) -> int:
-        return -(-sides[axis] // steps[axis])
-
-    while sum(math.prod(map(count, axes)) for axes in _planes(level)) * chunk_bytes > _MOST_BYTES:
-        widest = max(lengths, key=count)
-        if count(widest) == 1:
-            break
-        sides[widest] //= 2
-    start = [max(0, min(at - side // 2, whole - side)) for at, side, whole in zip(point, sides, shape, strict=True)]
-    return Box.of(tuple(sides)).shift(tuple(start))
-
-
-def _content(slices: Slices) -> Box:
-    """The part of the window in which the slices show anything."""
-    start, stop = list(slices.point), [at + 1 for at in slices.point]
+    sides = [count * size for count, size in zip(slices.window.shape, placed.voxel(slices.level), strict=True)]
+    per_pixel = max(sides[axis] for axis in space_axes(slices.level)) / wanted.size
+    is_labels = main.image.may_be_labels or (bool(tree.spec.view.labels) and not over)
+    contrast = picture.contrast_of(list(slices.planes.values()))
+    panels, misses_overlay = [], bool(over)
     for axes, plane in slices.planes.items():
-        filled = np.nonzero((plane != slices.level.dataset.blank) & (plane == plane))
-        for axis, indices in zip(axes, filled, strict=True):
-            if len(indices):
-                start[axis] = min(start[axis], slices.window.start[axis] + int(indices.min()))
-                stop[axis] = max(stop[axis], slices.window.start[axis] + int(indices.max()) + 1)
-    return Box(tuple(start), tuple(stop))
+        values = picture.resample(plane, [sides[axis] / per_pixel for axis in axes])
+        pixels = picture.paint_labels(values) if is_labels else picture.paint(values, contrast)
+        if over:
+            labels = labels_over(placed, slices, axes, values.shape, others[0], over.levels)
+            pixels, misses_overlay = picture.with_labels(pixels, labels), misses_overlay and not labels.any()
+        panels.append(pixels)
+    if wanted.is_plain:
+        whole = figure.side_by_side(panels)
+    else:
+        whole = figure.annotated(panels, _captions(slices), _scale_bar(placed, wanted.size, per_pixel))
+    path = next(path for path, level in zip(main.paths, main.levels, strict=True) if level is slices.level)
+    return Preview(whole, path, slices, misses_overlay)
 
 
-def _trim(slices: Slices) -> Slices:
-    """Zoom in on an island of data, leaving a margin."""
-    content = _content(slices)
-    margin = tuple(side // 8 + 2 for side in content.shape)
-    start = tuple(at - by for at, by in zip(content.start, margin, strict=True))
-    window = Box(start, tuple(at + by for at, by in zip(content.stop, margin, strict=True))).intersect(slices.window)
-    parts = window.slices(slices.window.start)
-    planes = {axes: plane[tuple(parts[axis] for axis in axes)] for axes, plane in slices.planes.items()}
-    return slices._replace(window=window, planes=planes)
+def in_source(level: ImageLevel, indices: Vector) -> Vector:
+    """The coordinates that --crop takes, of the corner of a voxel."""
+    steps = zip(_source_start(level), _source_steps(level), indices, strict=True)
+    return tuple(start + round(index * step) for start, step, index in steps)
 
 
-def _space(level: ImageLevel) -> list[int]:
-    """Up to three axes to slice along. The others stay at one index."""
-    names, shape = level.calibration.axes, _shape(level)
-    named = [names.index(name) for name in "xyz" if name in names]
-    others = [
-        axis for axis, name in enumerate(names) if axis not in named and name.rstrip("0123456789") not in _NOT_SPACE
-    ]
-    return [axis for axis in named + others if shape[axis] > 1][:3] or [int(np.argmax(shape))]
+def _source_start(level: ImageLevel) -> Vector:
+    return level.calibration.crop_start if is_measured(level) else level.calibration.voxel_offset
 
 
-def _planes(level: ImageLevel) -> list[tuple[int, ...]]:
-    space = _space(level)
-    return list(itertools.combinations(space, min(2, len(space))))
+def _source_steps(level: ImageLevel) -> list[float]:
+    sizes = zip(level.calibration.scale, level.calibration.base_scale, strict=True)
+    return [round(size / base, 9) if is_measured(level) else 1 for size, base in sizes]
 
 
-def _voxel_lengths(level: ImageLevel) -> dict[int, float]:
-    scale = level.calibration.scale
-    is_sound = all(0 < scale[axis] < math.inf for axis in _space(level))
-    return {axis: scale[axis] if is_sound else 1.0 for axis in _space(level)}
+def _from_source(level: ImageLevel, at: Vector) -> Vector:
+    """As with --crop, channels and time may be left out."""
+    names, shape, start = level.calibration.axes, level.dataset.shape, _source_start(level)
+    spatial = [axis for axis, name in enumerate(names) if name not in (CHANNEL, TIME)]
+    axes = range(len(names)) if len(at) == len(names) else spatial
+    given, steps = dict(zip(axes, at, strict=False)), _source_steps(level)
+    point = tuple(math.floor((given.get(axis, zero) - zero) / steps[axis]) for axis, zero in enumerate(start))
+    if len(at) != len(axes) or not Box.of(shape).holds(point):
+        spans = ",".join(f"{start[axis]}:{in_source(level, shape)[axis]}" for axis in axes)
+        raise OptionError(f"--at-source must be {len(axes)} coordinates within {spans}")
+    return point
 
 
-def _check_point(level: ImageLevel, at: Vector) -> Vector:
-    shape = _shape(level)
+def _checked(level: ImageLevel, at: Vector) -> Vector:
+    shape = level.dataset.shape
     if len(at) != len(shape) or not Box.of(shape).holds(at):
-        raise OptionError(f"--at must be {len(shape)} indices within the shape {','.join(map(str, shape))}")
+        hint = "; --at-source takes the source's coordinates" * any(_source_start(level))
+        raise OptionError(f"--at must be {len(shape)} indices within the shape {','.join(map(str, shape))}{hint}")
     return at
 
 
-def _shape(level: ImageLevel) -> Vector:
-    return level.dataset.shape
+def _captions(slices: Slices) -> Sequence[str]:
+    """Such as "xy   z = 40", in the source's coordinates."""
+    level, captions = slices.level, []
+    names, point = level.calibration.axes, in_source(level, slices.point)
+    for axes in slices.planes:
+        fixed = [axis for axis, side in enumerate(level.dataset.shape) if axis not in axes and side > 1]
+        places = ", ".join(f"{names[axis]} = {point[axis]}" for axis in fixed)
+        captions.append(f"{''.join(names[axis] for axis in axes)}   {places}".strip())
+    return [caption.encode("ascii", "replace").decode().replace("\n", " ")[:60] for caption in captions]
 
 
-def _spatial(level: ImageLevel, values: Sequence[int]) -> list[int]:
-    return [values[axis] for axis in _space(level)]
+def _scale_bar(placed: Placed, size: int, per_pixel: float) -> figure.ScaleBar:
+    """Without a unit, it counts the finest voxels along the first axis."""
+    first = space_axes(placed.image.finest)[0]
+    is_nanometres = placed.units[first] == "nm"
+    per_pixel /= 1 if is_nanometres else placed.size[first]
+    return figure.ScaleBar.of(size / 3, per_pixel, is_nanometres=is_nanometres)
 
 
-def _side(box: Box, axis: int) -> tuple[int, int]:
-    return box.start[axis], box.stop[axis]
+def _overlay(tree: Tree, path: str) -> _Levels:
+    if tree.lookup(path) is None:
+        raise OptionError(f"--overlay {path} is not in the tree; for another source, --add NAME=SOURCE --overlay NAME")
+    return _levels(tree, path)
+
+
+def _levels(tree: Tree, top: str, but: str | None = None) -> _Levels:
+    """The image at `top`, or else the first below it that has no level at `but`. Of a level, only that one."""
+    folder = tree.folder(top)
+    if folder.files and folder.image is None and (image := tree.folder(top.rpartition("/")[0]).image):
+        return _Levels(image, [top], [folder.files.level])
+    for path, image in tree.images(top):
+        named = {join(path, f"s{at}" * image.is_pyramid): level for at, level in enumerate(image.levels)}
+        filled = {at: level for at, level in named.items() if level.dataset.grid.size}
+        if filled and but not in named:
+            return _Levels(image, list(filled), list(filled.values()))
+    errors = (folder.error for _, folder in tree.walk(top) if folder.error)
+    raise next(
+        errors, SourceError(f"holds no {'other ' * (but is not None)}array with voxels to show", top or tree.name)
+    )

@@ -5,25 +5,28 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from chunkfs.engine.clients import client
 from chunkfs.errors import SourceError, UnlistableError
 from chunkfs.grid import Cell, Vector, add, cell_box
 from chunkfs.images.dataset import Dataset
 from chunkfs.images.region import read_region
 
 _MOST_LOCAL_CELLS, _MOST_REMOTE_CELLS = 1 << 15, 512  # to look up in the indexes
-_MOST_CHUNKS, _MOST_BYTES = 512, 256 << 20  # to decode
+_MOST_CHUNKS = 512  # to decode
 
 
-def find_data(dataset: Dataset) -> Vector | None:
+def find_data(dataset: Dataset, most_bytes: int) -> Vector | None:
     """The middle of the dataset if there is data about it, or else a voxel that holds some. None if none is found."""
-    middle = tuple(size // 2 for size in dataset.shape)
+    shown = dataset.window.in_dataset(dataset.window.voxels)
+    middle = tuple((start + stop) // 2 for start, stop in zip(*shown, strict=True))
     cell = tuple(at // step for at, step in zip(middle, dataset.chunk_shape, strict=True))
     if dataset.find(cell) is not None:
         box = cell_box(cell, dataset.chunk_shape, dataset.shape)
         if _is_data(dataset, read_region(dataset, list(map(range, *box)))).mean() > 0.5:
             return middle
-    count = max(2, min(_MOST_CHUNKS, _MOST_BYTES // dataset.source.chunk_bytes))
+    count = max(2, min(_MOST_CHUNKS, most_bytes // dataset.source.chunk_bytes))
     for source in itertools.islice(_promising(dataset), count):
+        client.check()
         box = dataset.window.over(source)
         is_data = _is_data(dataset, read_region(dataset, list(map(range, box.start, box.stop))))
         if is_data.any():
