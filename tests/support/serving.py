@@ -1,7 +1,8 @@
-"""`chunkfs serve` on loopback, started as a user starts it."""
+"""`chunkfs serve` and `chunkfs view` on loopback, started as a user starts it."""
 
 import http.client
 import json
+import os
 import re
 import subprocess
 from contextlib import closing, contextmanager
@@ -10,12 +11,15 @@ from urllib.parse import unquote, urlsplit
 
 from support.mounts import CHUNKFS
 
+LABELS = ("Neuroglancer: ", "Start page: ")
+
 
 @dataclass
 class Served:
     process: subprocess.Popen
     url: str
     link: str
+    start_page: str
 
     def connect(self):
         return closing(http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=30))
@@ -35,15 +39,23 @@ class Served:
 
 
 @contextmanager
-def serving(source, *flags):
-    command = [CHUNKFS, "serve", source, "--port", "0", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+def serving(*arguments, command="serve", environment=None):
+    """With no display, unless `environment` gives one."""
+    kept = {name: value for name, value in os.environ.items() if name not in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")}
+    words = [CHUNKFS, command, *arguments, "--port", "0"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(words, env=kept | (environment or {}), **pipes) as process:
         try:
-            address = re.search(r"http://\S+", process.stdout.readline())
+            address = re.match(r"Serving at (http://\S+)", process.stdout.readline())
             assert address, process.stderr.read()
-            yield Served(process, address[0], process.stdout.readline().removeprefix("Neuroglancer: ").strip())
+            link, page = (process.stdout.readline().removeprefix(label).strip() for label in LABELS)
+            yield Served(process, address[1], link, page)
         finally:
             process.kill()
+
+
+def viewing(*arguments, **options):
+    return serving(*arguments, command="view", **options)
 
 
 def layers_of(link):

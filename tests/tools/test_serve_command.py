@@ -2,12 +2,16 @@
 
 import http.client
 import os
+import re
+import shutil
 import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -15,7 +19,7 @@ import pytest
 import tensorstore as ts
 
 from support.mounts import chunkfs_command
-from support.n5 import write_n5
+from support.n5 import set_attributes, write_n5
 from support.precomputed import write_precomputed
 from support.servers import faulty_server
 from support.serving import layers_of, serving
@@ -166,6 +170,71 @@ def test_requests_are_answered_while_others_wait_for_a_stalled_source(tmp_path):
         finally:
             source.released.set()
         assert {request.result().status for request in slow} == {200}
+
+
+def test_a_level_is_no_longer_computed_once_its_client_has_left(tmp_path):
+    chunks, asked, arrived = 4096, [], threading.Event()
+    write_n5(tmp_path, noise((2,)) | 1, chunk=2)
+    set_attributes(tmp_path, {"dimensions": [2 * chunks]})
+    for index in range(1, chunks):
+        os.link(tmp_path / "0", tmp_path / str(index))
+
+    def stall(exchange):
+        asked.append(exchange.path)
+        arrived.set()
+        source.released.wait()
+
+    with faulty_server(tmp_path) as source, serving(source.url, "--levels", "13", "--block-size", "2") as served:
+        assert served.request("/s12/attributes.json").status == 200
+        source.fault = stall
+        with served.connect() as leaving:
+            leaving.request("GET", "/s12/0")
+            assert arrived.wait(30)
+        assert served.request("/", "OPTIONS").status == 204  # so it has seen the other connection close
+        source.released.set()
+        assert served.stop() == ""  # it waits for the answers under way, and complains of one that goes on
+    assert len(asked) < chunks / 8
+
+
+def test_listings_are_those_of_pythons_own_server(tmp_path):
+    for name in ("a b&c", "folder/inner", "z<1>", "\N{MICRO SIGN}m"):
+        (tmp_path / "files" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "files" / name).touch()
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as python:
+        threading.Thread(target=python.handle_request).start()
+        with closing(http.client.HTTPConnection("127.0.0.1", python.server_port, timeout=30)) as connection:
+            connection.request("GET", "/files/")
+            theirs = connection.getresponse().read().decode()
+    with serving(tmp_path) as served:
+        ours = served.request("/files/").body.decode()
+    # Java's N5 matches each line with a pattern. Every folder of ours has attributes.
+    lines = [line for line in ours.partition("<body>")[2].splitlines() if "attributes.json" not in line]
+    assert lines == theirs.partition("<body>")[2].splitlines()
+
+
+def test_clients_that_stop_reading_take_bounded_memory_and_hold_up_nobody(tmp_path):
+    clients, chunk = 150, (128, 128, 256)
+    voxels = np.ones(chunk, "uint8")
+    write_n5(tmp_path, voxels, chunk=chunk)
+    set_attributes(tmp_path, {"dimensions": [128, 128, 256 * (clients + 1)]})
+    for index in range(1, clients + 1):
+        shutil.copy(tmp_path / "0/0/0", tmp_path / f"0/0/{index}")
+    with serving(tmp_path, "--cache-size", "16M") as served, ExitStack() as stack:
+        stalled = [stack.enter_context(socket.socket()) for _ in range(clients)]
+        for index, connection in enumerate(stalled):
+            # As over a real network. On loopback, the kernel would otherwise take a whole chunk off the server's hands.
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1400)
+            connection.settimeout(90)
+            connection.connect(("127.0.0.1", urlsplit(served.url).port))
+            connection.sendall(f"GET /0/0/{index} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
+        assert all(connection.recv(12, socket.MSG_PEEK) == b"HTTP/1.1 200" for connection in stalled)
+        assert served.request(f"/0/0/{clients}").body[16:] == voxels.tobytes()
+        with closing(http.client.HTTPResponse(stalled[0])) as resumed:
+            resumed.begin()
+            assert resumed.read()[16:] == voxels.tobytes()
+        peak = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{served.process.pid}/status").read_text())
+    assert int(peak[1]) < 320 << 10
 
 
 def test_a_header_that_never_ends_is_cut_off(served):

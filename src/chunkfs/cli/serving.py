@@ -1,29 +1,57 @@
-"""serve."""
+"""serve and view."""
 
 import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 import click
 
+from chunkfs.addresses import is_url, normalise_source
 from chunkfs.cli.ending import exit_soon
 from chunkfs.cli.flags import source_command
+from chunkfs.cli.inspecting import open_tree
+from chunkfs.errors import ChunkfsError, printable
 from chunkfs.options import TreeSpec
 from chunkfs.tuning import tune_process
 
+if TYPE_CHECKING:
+    from chunkfs.tools.serve.server import Server
+
 log = logging.getLogger("chunkfs")
+
+_PORT = 8000
+_MANY_FILES = 8
+
+
+def _server_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    options = (
+        click.option("--host", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Where to listen."),
+        click.option(
+            "--port", type=click.IntRange(0, 65535), metavar="N", help=f"0 takes any free port.  [default: {_PORT}]"
+        ),
+        click.option(
+            "--allow-origin", "origins", metavar="ORIGIN", multiple=True, help="Let pages from here read the tree."
+        ),
+        click.option("--allow-host", "hosts", metavar="NAME", multiple=True, help="Also answer to this host name."),
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
 
 
 @source_command("serve")
-@click.option("--host", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Where to listen.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes any free port.")
-@click.option("--allow-origin", "origins", metavar="ORIGIN", multiple=True, help="Let pages from here read the tree.")
-@click.option("--allow-host", "hosts", metavar="NAME", multiple=True, help="Also answer to this host name.")
-def serve(spec: TreeSpec, host: str, port: int, origins: tuple[str, ...], hosts: tuple[str, ...]) -> None:
-    """Serve SOURCE as an N5 tree over HTTP, until Ctrl-C.
+@_server_options
+def serve(spec: TreeSpec, host: str, port: int | None, origins: tuple[str, ...], hosts: tuple[str, ...]) -> None:
+    """Serve the tree over HTTP, until Ctrl-C.
 
-    Prints the address and a Neuroglancer link. Needs no FUSE. There is no password: anyone who can reach the port
-    can read the tree.
+    Prints the address, a Neuroglancer link and the start page. Needs no FUSE. There is no password: anyone who can
+    reach the port can read the tree.
 
     \b
     Examples:
@@ -36,13 +64,130 @@ def serve(spec: TreeSpec, host: str, port: int, origins: tuple[str, ...], hosts:
     from chunkfs.tools.serve.server import Server
     from chunkfs.tree import Tree
 
-    spec = replace(spec, access=replace(spec.access, shared=True))
-    with Server(host, port, origins, hosts) as server, closing(Tree(spec)) as tree:
-        if server.is_public:
-            log.warning("listening on %s: anyone who can reach this machine can read the tree", host)
+    with Server(host, _PORT if port is None else port, origins, hosts) as server, closing(Tree(_shared(spec))) as tree:
         link = neuroglancer_link(tree, server.url) or "found no volume that it can show near the top of the tree"
-        server.run(tree, lambda: click.echo(f"Serving at {server.url} (Ctrl-C stops)\nNeuroglancer: {link}"))
+        server.run(tree, lambda: _announce(server, link))
     exit_soon(0)
 
 
-COMMANDS = (serve,)
+@source_command("view")
+@click.argument("more", nargs=-1, type=click.Path(readable=False), metavar="[SOURCE]...")
+@click.option("--browser/--no-browser", default=None, help="Open a browser.  [default: if there is a display]")
+@_server_options
+def view(
+    spec: TreeSpec,
+    more: tuple[str, ...],
+    browser: bool | None,
+    host: str,
+    port: int | None,
+    origins: tuple[str, ...],
+    hosts: tuple[str, ...],
+) -> None:
+    """Look at volumes in the browser, until Ctrl-C.
+
+    Serves them, and opens Neuroglancer with a layer for each image. Without a display it prints the address, which
+    also works through an ssh tunnel. Turns on --levels auto and --block-size auto where a source needs them.
+
+    \b
+    Examples:
+      chunkfs view /data/em
+      chunkfs view /data/em /data/cells.zarr
+      chunkfs view 'scan/*.tif' --resolution 0.5,0.5,2 --unit um
+    """
+    tune_process()
+
+    from chunkfs.scheduler import start_thread
+    from chunkfs.tools.serve.server import Server
+    from chunkfs.tools.viewer.client import client_folder
+    from chunkfs.tree import Tree
+
+    def on_ready() -> None:
+        _announce(server, link := f"{server.site}view")
+        if _has_display() if browser is None else browser:
+            start_thread(partial(_open_browser, link), "browser")  # some browsers return only when they close
+        elif not server.is_public:
+            tunnel = f"ssh -L {urlsplit(link).port}:{urlsplit(link).netloc} {os.uname().nodename}"
+            _note(f"open the Neuroglancer address in a browser; from another machine, first run: {tunnel}")
+
+    try:
+        server = Server(host, _PORT if port is None else port, origins, hosts)
+    except ChunkfsError:
+        if port is not None:
+            raise
+        server = Server(host, 0, origins, hosts)  # another view may be open
+    with server, closing(Tree(_browsable(_shared(_with_sources(spec, more))))) as tree:
+        if client_folder() is None:
+            _note("using Neuroglancer's public site; install chunkfs with the `view` extra to work offline")
+        server.run(tree, on_ready)
+    exit_soon(0)
+
+
+def _shared(spec: TreeSpec) -> TreeSpec:
+    return replace(spec, access=replace(spec.access, shared=True))
+
+
+def _announce(server: "Server", link: str) -> None:
+    """Scripts read the first two lines."""
+    if server.is_public:
+        log.warning("listening on %s: anyone who can reach this machine can read the tree", server.host)
+    click.echo(f"Serving at {server.url} (Ctrl-C stops)\nNeuroglancer: {link}\nStart page: {server.site}")
+
+
+def _with_sources(spec: TreeSpec, more: Sequence[str]) -> TreeSpec:
+    """Several sources become folders, each named as its file or folder is."""
+    if not more:
+        return spec
+    sources = [*filter(None, [spec.source]), *map(normalise_source, more)]
+    if len(sources) > _MANY_FILES and all(map(os.path.isfile, sources)):
+        _note("each file is an image of its own; to stack slices, put the pattern in quotes: 'scan/*.tif'")
+    added: dict[str, str] = {}
+    for source in sources:
+        name = stem = _name_of(source)
+        count = 1
+        while name in added or name in dict(spec.added):
+            name = f"{stem}-{(count := count + 1)}"
+        added[name] = source
+    return replace(spec, source="", added=(*added.items(), *spec.added))
+
+
+def _name_of(source: str) -> str:
+    """The last step that names the data, and not a metadata file or a pattern of slices."""
+    from chunkfs.formats.folder import METADATA_NAMES
+
+    steps = (urlsplit(source).netloc.rpartition("@")[2] + urlsplit(source).path if is_url(source) else source).split(
+        "/"
+    )
+    names = [step for step in steps if step.strip(".") and step not in METADATA_NAMES and not set(step) & set("*?")]
+    return names[-1] if names else "source"
+
+
+def _browsable(spec: TreeSpec) -> TreeSpec:
+    from chunkfs.tools.viewer.needs import needs
+
+    with open_tree(spec, quiet=True) as tree:
+        found = list(needs(tree))
+    for option, value, reason in found:
+        _note(f"{reason}, so --{option.replace('_', '-')} {value} is on")
+    changes: dict[str, Any] = {need.option: need.value for need in found}
+    if "levels" in changes and spec.access.disk_cache is None:
+        _note("levels are computed as you look; --disk-cache DIR keeps them for the next time")
+    return replace(spec, view=replace(spec.view, **changes))
+
+
+def _has_display() -> bool:
+    """An editor's remote session sets BROWSER, and opens the page at the user's end."""
+    return sys.platform == "darwin" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))
+
+
+def _open_browser(link: str) -> None:
+    import webbrowser
+
+    if not webbrowser.open(link):
+        _note("could not start a browser; open the Neuroglancer address in one")
+
+
+def _note(text: str) -> None:
+    click.echo(f"chunkfs: {printable(text)}", err=True)
+
+
+COMMANDS = (serve, view)

@@ -1,28 +1,28 @@
-"""A Neuroglancer link to what the tree holds, from a bounded look at its metadata."""
+"""A Neuroglancer link to what the tree holds, on the public client. It reads only metadata, so it sets no contrast."""
 
 import itertools
 import json
 import logging
 import posixpath
 import re
-import time
-from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from chunkfs.errors import ChunkfsError, printable
+from chunkfs.errors import printable
+from chunkfs.images.axes import CHANNEL
 from chunkfs.images.calibration import tidy
 from chunkfs.images.image import Image, ImageLevel
-from chunkfs.tools.serve.messages import quote_path
+from chunkfs.tools.placement import data_box, place
+from chunkfs.tools.serve.messages import SITE, quote_path
 from chunkfs.tools.serve.policy import NEUROGLANCER
+from chunkfs.tools.viewer.catalogue import Catalogue
+from chunkfs.tools.viewer.layers import dimensions, volume_source
 from chunkfs.tree import Tree
 
 log = logging.getLogger(__name__)
 
 MOST_LAYERS = 8
-_MOST_NAMES = 256
-_MOST_SECONDS = 5
 _UNREADABLE_TYPES = ("int64", "float64")
 _GIVES_RANK = frozenset({"axes", "units", "resolution", "pixelResolution"})
 
@@ -41,36 +41,26 @@ def neuroglancer_link(tree: Tree, url: str) -> str | None:
     volumes = sorted(volumes[:MOST_LAYERS], key=lambda volume: volume.image.may_be_labels)
     if not volumes:
         return None
-    layout = tree.layout.name
-    state: dict[str, Any] = {"layers": [_layer(volume, url, layout) for volume in volumes], "layout": "4panel"}
+    state: dict[str, Any] = {"layers": [], "layout": "4panel"}
+    if tree.layout.name == "n5":
+        sources = [_n5_source(volume, url) for volume in volumes]
+    else:  # Neuroglancer reads no TIFF, and not every Zarr group; the viewer's own volumes always do
+        placed = place([volume.image for volume in volumes])
+        sources = [volume_source(url + SITE, volume.path, each) for volume, each in zip(volumes, placed, strict=True)]
+        state["dimensions"] = {name: size for name, size in dimensions(placed[0]).items() if "'" not in name}
+    state["layers"] = list(map(_layer, volumes, sources))
     if tree.spec.view.origin == "zero":  # it would open halfway between the origin and the data's far corner
-        window = volumes[0].image.finest.dataset.window
-        state["position"] = [
-            (start + stop) // 2 + 0.5 for start, stop in zip(*window.in_dataset(window.voxels), strict=True)
-        ]
+        level = volumes[0].image.finest
+        sides = zip(level.calibration.axes, *data_box(level), strict=True)
+        of_layers = {CHANNEL} if "dimensions" in state else set()
+        state["position"] = [(start + stop) // 2 + 0.5 for name, start, stop in sides if name not in of_layers]
     return f"{NEUROGLANCER}/#!{quote(json.dumps(state, separators=(',', ':')), safe='/:,')}"
 
 
 def _volumes(tree: Tree) -> Iterator[_Volume]:
-    """Breadth first. Opening a name costs a read or a round trip, so their number and time are limited."""
-    pending, allowance, deadline = deque([""]), _MOST_NAMES, time.monotonic() + _MOST_SECONDS
-    while pending:
-        path = pending.popleft()
-        try:
-            folder = tree.folder(path)
-            if image := folder.image:
-                yield _Volume(path if _is_readable_group(image) else posixpath.join(path, "s0"), image)
-            if folder.may_hold_datasets:
-                levels = {f"s{index}" for index in range(len(image.levels))} if image else ()
-                names = (child.name for child in folder.children() if child.is_folder is not False)
-                others = (name for name in names if name not in levels)
-                inner = [posixpath.join(path, name) for name in itertools.islice(others, allowance)]
-                allowance -= len(inner)
-                pending += inner
-        except (OSError, ChunkfsError):  # a plain file, or damage that its readers will hear of
-            pass
-        if time.monotonic() > deadline:
-            return
+    for path, image in Catalogue(tree):
+        is_whole = tree.layout.name != "n5" or not image.is_pyramid or _is_readable_group(image)
+        yield _Volume(path if is_whole else posixpath.join(path, "s0"), image)
 
 
 def _is_readable_group(image: Image) -> bool:
@@ -96,15 +86,14 @@ def _is_viewable(volume: _Volume) -> bool:
     return False
 
 
-def _layer(volume: _Volume, url: str, layout: str) -> dict[str, Any]:
-    source = f"{layout}://{url}{quote_path(volume.path)}".removesuffix("/")
-    transform = _transform(volume.image.finest) if layout == "n5" else None
+def _layer(volume: _Volume, source: object) -> dict[str, Any]:
     kind = "segmentation" if volume.image.may_be_labels else "image"
-    return {
-        "type": kind,
-        "name": volume.path or kind,
-        "source": {"url": source, "transform": transform} if transform else source,
-    }
+    return {"type": kind, "name": volume.path or kind, "source": source}
+
+
+def _n5_source(volume: _Volume, url: str) -> object:
+    source, transform = f"n5://{url}{quote_path(volume.path)}".removesuffix("/"), _transform(volume.image.finest)
+    return {"url": source, "transform": transform} if transform else source
 
 
 def _transform(level: ImageLevel) -> dict[str, Any] | None:

@@ -11,6 +11,8 @@ from urllib.parse import quote, unquote_to_bytes
 from chunkfs.errors import printable
 
 TEXT = "text/plain; charset=utf-8"
+# Where our own routes are. It is matched as it is sent, and a name of the source that has a + is linked with %2B.
+SITE = "+chunkfs/"
 
 _MOST_STEPS = 128  # a look-up recurses once for each
 _RANGE = re.compile(r"bytes=\s*([0-9]{0,30})-([0-9]{0,30})", re.IGNORECASE)
@@ -21,6 +23,7 @@ class Request:
     method: str
     target: bytes  # the path as it was sent: still percent-encoded, without a query
     headers: Mapping[str, str]  # by lower-case name
+    query: bytes = b""
 
 
 @dataclass

@@ -28,8 +28,9 @@ class Policy:
             return False
         return name in self._hosts or _is_loopback(name) or (self._is_public and _address(name) is not None)
 
-    def admits_origin(self, header: str) -> bool:
-        if header in self._origins or "*" in self._origins:
+    def admits_origin(self, header: str, host: str = "") -> bool:
+        """Our own pages have the origin of the request's `host`, which `admits_host` judges."""
+        if header in self._origins or "*" in self._origins or header in (f"http://{host}", f"https://{host}"):
             return True
         match = re.fullmatch(_ORIGIN, header)
         return match is not None and match[1] in _DEFAULT_PORTS and _is_loopback(match[2])

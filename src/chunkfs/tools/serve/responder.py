@@ -4,38 +4,36 @@ Readers take 404 for an empty chunk, and Neuroglancer also 403 and any answer wi
 wrong with the source is a 5xx, and every answer to an admitted page carries those headers.
 """
 
-import hashlib
 import html
 import itertools
 import logging
 import os
 import posixpath
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from http import HTTPStatus
 from urllib.parse import quote
 
 from chunkfs.cache import Cache
-from chunkfs.errors import ChunkfsError, SourceChangedError, UnlistableError, as_source_error, printable
-from chunkfs.layouts.entries import Content, FileEntry
+from chunkfs.engine.clients import client
+from chunkfs.errors import AbandonedError, ChunkfsError, SourceChangedError, UnlistableError, as_source_error, printable
+from chunkfs.layouts.entries import FileEntry
 from chunkfs.storage import Child
+from chunkfs.tools.serve.files import BINARY, file_response
 from chunkfs.tools.serve.messages import (
     TEXT,
     Request,
     RequestError,
     Response,
-    names_tag,
     parse_path,
-    parse_range,
     quote_path,
 )
 from chunkfs.tools.serve.policy import Policy
+from chunkfs.tools.serve.site import Site
 from chunkfs.tree import Tree, join
 
 log = logging.getLogger(__name__)
 
 _METHODS = "GET, HEAD, OPTIONS"
-_PIECE_BYTES = 320 << 10  # what a client that stops reading keeps in memory; a chunk of 64 x 64 x 64 bytes fits
 _PIECE_NAMES = 10_000
 _CONTENT_TYPES = {".json": "application/json", ".txt": TEXT}  # none that a browser would run
 _ALWAYS = {
@@ -55,15 +53,16 @@ class Responder:
     def __init__(self, tree: Tree, policy: Policy) -> None:
         self._tree = tree
         self._policy = policy
-        self._salt = os.urandom(16)  # a stamp is unique only within a process, but an ETag outlives it
+        self._salt = os.urandom(16)
+        self._site = Site(tree, self._salt)
         self._refusals = Cache(64 << 10)
 
     def answer(self, request: Request) -> Response:
         """Never raises. `rest` may raise ChunkfsError, and the connection must then be cut."""
-        origin = request.headers.get("origin")
-        is_admitted = origin is None or self._policy.admits_origin(origin)
+        origin, host = request.headers.get("origin"), request.headers.get("host", "")
+        is_admitted = origin is None or self._policy.admits_origin(origin, host)
         try:
-            if not self._policy.admits_host(host := request.headers.get("host", "")):
+            if not self._policy.admits_host(host):
                 raise self._refuse(HTTPStatus.MISDIRECTED_REQUEST, f"the host name {host!r}", "--allow-host")
             if not is_admitted:
                 raise self._refuse(HTTPStatus.FORBIDDEN, f"a page from {origin!r}", "--allow-origin")
@@ -72,7 +71,7 @@ class Responder:
             response = error.response
         except Exception as error:
             response = Response.of_text(_status_of(error), self._report(error, request))
-        response.headers |= _ALWAYS
+        response.headers = _ALWAYS | response.headers
         if origin is not None and is_admitted:
             response.headers |= {"Access-Control-Allow-Origin": origin, "Access-Control-Expose-Headers": _EXPOSED}
         if request.method == "HEAD":
@@ -87,16 +86,19 @@ class Responder:
         if request.method not in ("GET", "HEAD"):
             raise RequestError(HTTPStatus.METHOD_NOT_ALLOWED, "the tree is read-only", {"Allow": _METHODS})
         path = parse_path(request.target)
+        client.check()  # a viewer drops most of what it has asked for whenever it moves
         try:
             return self._by_path(request, path)
         except SourceChangedError:  # nothing has been sent yet, so the new version can still be the answer
             return self._by_path(request, path)
 
     def _by_path(self, request: Request, path: str) -> Response:
+        if response := self._site.answer(request):
+            return response
         entry = self._tree.lookup(path)
         wants_folder = request.target.endswith(b"/")
         if isinstance(entry, FileEntry) and not wants_folder:
-            return self._file(request, path, entry)
+            return file_response(request, entry, self._salt, _CONTENT_TYPES.get(posixpath.splitext(path)[1], BINARY))
         if entry is not None and not isinstance(entry, FileEntry) and (error := self._tree.folder(path).error):
             raise error.detached()  # its listing would say that all else is absent
         if entry is None or isinstance(entry, FileEntry):
@@ -111,32 +113,6 @@ class Responder:
         if child.is_folder is not None:
             return child
         return Child(child.name, not isinstance(self._tree.lookup(join(path, child.name)), FileEntry))
-
-    def _file(self, request: Request, path: str, entry: FileEntry) -> Response:
-        content, asked = entry.open(), request.headers
-        version = os.fsencode(f"{hash(content.stamp)} {entry.size} {path}")
-        tag = f'"{hashlib.blake2b(version, digest_size=12, key=self._salt).hexdigest()}"'
-        if "if-match" in asked and not names_tag(asked["if-match"], tag, weakly=False):
-            raise RequestError(HTTPStatus.PRECONDITION_FAILED, "the file has changed")
-        if "if-none-match" in asked and names_tag(asked["if-none-match"], tag, weakly=True):
-            return Response(HTTPStatus.NOT_MODIFIED, {"ETag": tag})
-
-        kind = _CONTENT_TYPES.get(posixpath.splitext(path)[1], "application/octet-stream")
-        response = Response(HTTPStatus.OK, {"Accept-Ranges": "bytes", "Content-Type": kind, "ETag": tag})
-        wanted = range(entry.size)
-        may_be_partial = request.method == "GET" and "range" in asked and asked.get("if-range", tag) == tag
-        if may_be_partial and (part := parse_range(asked["range"], entry.size)):
-            wanted, response.status = part, HTTPStatus.PARTIAL_CONTENT
-            response.headers["Content-Range"] = f"bytes {part[0]}-{part[-1]}/{entry.size}"
-        response.headers["Content-Length"] = str(len(wanted))
-        if request.method == "GET":
-            pieces = _pieces(content, wanted)
-            response.body = next(pieces, b"")  # decodes the whole chunk, while damage can still be the status
-            if len(wanted) > _PIECE_BYTES:
-                response.rest = pieces
-            else:
-                content.close()
-        return response
 
     def _reporting(self, pieces: Iterator[bytes], request: Request) -> Iterator[bytes]:
         try:
@@ -159,7 +135,7 @@ class Responder:
 
 
 def _status_of(error: Exception) -> HTTPStatus:
-    if isinstance(error, SourceChangedError):
+    if isinstance(error, SourceChangedError | AbandonedError):
         return HTTPStatus.SERVICE_UNAVAILABLE
     return HTTPStatus.NOT_IMPLEMENTED if isinstance(error, UnlistableError) else HTTPStatus.INTERNAL_SERVER_ERROR
 
@@ -174,12 +150,6 @@ def _preflight(request: Request) -> Response:
     if request.headers.get("access-control-request-private-network") == "true":  # a public page asks for loopback
         headers["Access-Control-Allow-Private-Network"] = "true"
     return Response(HTTPStatus.NO_CONTENT, headers)
-
-
-def _pieces(content: Content, wanted: range) -> Iterator[bytes]:
-    with closing(content):
-        for start in wanted[::_PIECE_BYTES]:
-            yield b"".join(content.read(start, min(start + _PIECE_BYTES, wanted.stop)))
 
 
 def _listing(path: str, children: Iterable[Child]) -> Response:

@@ -15,10 +15,11 @@ from typing import Any, TypeVar
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from chunkfs.engine.clients import client
 from chunkfs.engine.request_threads import RequestThreads
 from chunkfs.errors import ChunkfsError, OptionError
 from chunkfs.scheduler import settle, start_thread
-from chunkfs.tools.serve.messages import Request
+from chunkfs.tools.serve.messages import SITE, Request
 from chunkfs.tools.serve.policy import Policy
 from chunkfs.tools.serve.responder import Responder
 from chunkfs.tree import Tree
@@ -28,6 +29,7 @@ Message = dict[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
+_IS_GONE = "chunkfs.is_gone"
 _MOST_HEADER_BYTES = 64 << 10
 _IDLE_SECONDS = 75
 _GRACE_SECONDS = 2
@@ -52,6 +54,7 @@ class Server:
         if bound.is_unspecified:
             name = "[::1]" if family == socket.AF_INET6 else "127.0.0.1"
         self.url = f"http://{name}:{self._socket.getsockname()[1]}/"
+        self.host, self.site = host, self.url + SITE
 
     def __enter__(self) -> "Server":
         return self
@@ -90,7 +93,7 @@ class Server:
 
 
 class _Protocol(HttpToolsProtocol):
-    """uvicorn's own would keep the head of a request in memory however long it grew."""
+    """Bounds the head of a request, which uvicorn's own does not, and lets other threads see that a client has left."""
 
     _head_bytes = 0
 
@@ -102,6 +105,7 @@ class _Protocol(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0
+        self.scope["extensions"] = {_IS_GONE: {"check": self.transport.is_closing}}
         super().on_headers_complete()
 
 
@@ -146,32 +150,35 @@ class _Application:
         for raw_name, raw_value in scope["headers"]:
             name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1").strip()
             asked[name] = f"{asked[name]}, {value}" if name in asked else value
-        request = Request(scope["method"], scope["raw_path"], asked)
-        response = await self._jobs.run(partial(self._responder.answer, request))
+        request = Request(scope["method"], scope["raw_path"], asked, scope["query_string"])
+        is_gone = scope["extensions"][_IS_GONE]["check"]
+        response = await self._jobs.run(partial(_for_client, is_gone, self._responder.answer, request))
         headers = [(name.encode(), value.encode("latin-1")) for name, value in response.headers.items()]
         await send({"type": "http.response.start", "status": response.status.value, "headers": headers})
         await send({"type": "http.response.body", "body": response.body, "more_body": response.rest is not None})
         if response.rest is not None:
-            await self._stream(response.rest, receive, send)
+            response.body = b""  # not to be kept for as long as a slow client takes
+            await self._stream(response.rest, is_gone, send)
 
-    async def _stream(self, pieces: Iterator[bytes], receive: Receive, send: Send) -> None:
+    async def _stream(self, pieces: Iterator[bytes], is_gone: Callable[[], bool], send: Send) -> None:
         """`send` waits for a slow client, but says nothing about one that has left."""
-        departure = asyncio.create_task(_departure(receive))
         try:
-            while not departure.done():
-                piece = await self._jobs.run(partial(next, pieces, b""))
+            while not is_gone():
+                piece = await self._jobs.run(partial(_for_client, is_gone, next, pieces, b""))
                 await send({"type": "http.response.body", "body": piece, "more_body": bool(piece)})
                 if not piece:
                     break
         except ChunkfsError:
             pass  # uvicorn cuts the connection of an unfinished answer, which a client takes for an error
-        finally:
-            departure.cancel()
 
 
-async def _departure(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+def _for_client(is_gone: Callable[[], bool], call: Callable[..., T], *arguments: Any) -> T:
+    """Long work, such as computing a level, stops when its client leaves."""
+    client.is_gone = is_gone
+    try:
+        return call(*arguments)
+    finally:
+        client.is_gone = None
 
 
 def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, tuple[Any, ...]]:

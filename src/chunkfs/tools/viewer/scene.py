@@ -1,0 +1,173 @@
+"""The first picture in Neuroglancer: which layers, where to look, and how closely."""
+
+import itertools
+from typing import NamedTuple
+
+from chunkfs.errors import AbandonedError, ChunkfsError, printable
+from chunkfs.images.axes import CHANNEL, TIME
+from chunkfs.images.calibration import tidy
+from chunkfs.tools.placement import Placed, data_box, place, space_axes
+from chunkfs.tools.viewer.catalogue import Catalogue, Listed, place_along, title_of
+from chunkfs.tools.viewer.channels import is_one_of_several
+from chunkfs.tools.viewer.layers import Json, dimensions, image_layers, labels_layer
+from chunkfs.tools.viewer.library import Library
+from chunkfs.tools.viewer.sample import Sample
+from chunkfs.tools.viewer.volume import usable_levels
+
+MOST_IMAGES = 16
+
+_MOST_SELECTED = 8
+_SIDE_WITHOUT_SAMPLE = 512
+_LARGEST_RATIO = 8  # of the view to labels on which it is centred
+
+Span = dict[str, tuple[float, float]]
+
+
+class _Member(NamedTuple):
+    path: str
+    placed: Placed
+    sample: Sample | None
+
+    @property
+    def bounds(self) -> Span:
+        return self.placed.span(self.placed.image.finest, data_box(self.placed.image.finest))
+
+    @property
+    def point(self) -> dict[str, float]:
+        image = self.placed.image
+        if self.sample:
+            return self.placed.position(image.levels[self.sample.level], [at + 0.5 for at in self.sample.point])
+        middle = [(start + stop) // 2 + 0.5 for start, stop in zip(*data_box(image.finest), strict=True)]
+        return self.placed.position(image.finest, middle)
+
+    @property
+    def focus(self) -> Span | None:
+        if self.sample is None:
+            return None
+        return self.placed.span(self.placed.image.levels[self.sample.level], self.sample.focus)
+
+
+def scene(library: Library, top: str, site: str) -> Json:
+    """Of the images at and below `top`. `extent` has the sides, in the finest voxels, of the box to show."""
+    catalogue = Catalogue(library.tree, top)
+    found = (each for each in catalogue if usable_levels(each.image) and (each.path == top or _is_first_in_time(each)))
+    listed = list(itertools.islice(found, MOST_IMAGES))
+    problems = [str(error) for error in catalogue.errors.values()]
+    if not listed:
+        return {"problems": list(map(printable, problems or ["There is no image to show here."]))}
+    if not catalogue.is_complete and len(listed) == MOST_IMAGES and next(found, None):
+        problems.append(f"Only the first {MOST_IMAGES} images become layers. The start page has a link to each.")
+    # Neuroglancer draws in this order, and a plain image would hide what is under it.
+    listed.sort(key=lambda each: (each.image.may_be_labels, is_one_of_several(each.image)))
+
+    def sample(each: Listed) -> Sample | None:
+        try:
+            return library.sample(each.path)
+        except AbandonedError:
+            raise
+        except ChunkfsError as error:
+            library.tree.report(error)
+            problems.append(str(error))
+            return None
+
+    paths, images = zip(*listed, strict=True)
+    members = list(map(_Member, paths, place(images), library.tree.map(sample, listed)))
+    layers: list[Json] = []
+    for count, (path, placed, found_in) in enumerate(members):
+        name = title_of(library.tree, path) if path or len(members) == 1 else title_of(library.tree).partition(", ")[0]
+        if placed.image.may_be_labels and placed.image.finest.dataset.dtype.kind != "f":
+            layers.append(labels_layer(site, path, name, placed, _selected(library, members[count], problems)))
+        else:
+            covers = any(_overlap(members[count].bounds, other.bounds) for other in members[:count])
+            layers += image_layers(site, path, name, placed, found_in, 0.5 if covers else 1)
+    state, extent = _navigation(members)
+    state |= {"title": printable(title_of(library.tree, top)), "layers": layers, "layout": _layout(members)}
+    for layer in layers:
+        if any(source["url"].endswith("/segment_properties/") for source in layer["source"]):
+            state.setdefault("selectedLayer", {"layer": layer["name"], "visible": True})
+    return {"state": state, "extent": extent, "problems": list(map(printable, problems))}
+
+
+def _is_first_in_time(listed: Listed) -> bool:
+    """Where each time point is a folder, the others would only cover the first."""
+    return TIME in listed.image.finest.calibration.axes or place_along(listed.image, TIME)[0] == 0
+
+
+def _selected(library: Library, member: _Member, problems: list[str]) -> list[int]:
+    """The largest labels in view that have a mesh or a skeleton."""
+    stores = []
+    for related in member.placed.image.related:
+        try:
+            if (store := library.related(member.path, related.kind)) and related.kind != "segment_properties":
+                stores.append(store)
+        except ChunkfsError as error:
+            library.tree.report(error)
+            problems.append(str(error))
+    ids = member.sample.ids if member.sample and stores else []
+    are_held = library.tree.map(lambda label: any(store.holds(label) for store in stores), ids)
+    return list(itertools.islice(itertools.compress(ids, are_held), _MOST_SELECTED))
+
+
+def _navigation(members: list[_Member]) -> tuple[Json, list[float]]:
+    """Centred on the first image that has data, unless there are labels elsewhere within it."""
+    filled = [member for member in members if member.sample and member.sample.has_data] or members
+    main = filled[0]
+    point, focus = main.point, main.focus
+    for other in filled[1:]:
+        if other.placed.image.may_be_labels and other.focus and _holds(main.bounds, other.point):
+            if not _holds(other.focus, point):
+                point = point | other.point
+                if focus and _longest(focus) > _LARGEST_RATIO * _longest(other.focus):
+                    focus = other.focus
+            break
+
+    axes: dict[str, tuple[float, str]] = {}
+    position = []
+    for member in [main, *members]:
+        for own, (name, size) in zip(member.placed.axes, dimensions(member.placed).items(), strict=True):
+            if own != CHANNEL and name not in axes:
+                axes[name] = size
+                position.append((member.point | point)[own] / size[0])
+    shown = _shown_axes(main.placed, list(axes))
+    voxel = min(axes[name][0] for name in shown)
+    state = {
+        "dimensions": axes,
+        "displayDimensions": shown,
+        "position": tidy(position),
+        "crossSectionBackgroundColor": "#1e222a",
+        "showSlices": False,
+        "showAxisLines": False,
+        "projectionOrientation": [-0.2, 0.29, 0.06, 0.93],  # from above and one side, so that depth shows
+    }
+    sides = _sides(focus, point) if focus else {}
+    own_names = dict(zip(dimensions(main.placed), main.placed.axes, strict=True))
+    return state, [sides.get(own_names.get(name, name), 0) / voxel if focus else _SIDE_WITHOUT_SAMPLE for name in shown]
+
+
+def _shown_axes(placed: Placed, available: list[str]) -> list[str]:
+    names = list(dimensions(placed))
+    shown = [names[axis] for axis in space_axes(placed.image.finest) if names[axis] in available]
+    return (shown + [name for name in "xyz" if name in available and name not in shown])[:3] or available[:1]
+
+
+def _layout(members: list[_Member]) -> str:
+    return "4panel" if any(len(member.bounds) == 3 for member in members) else "xy"
+
+
+def _sides(focus: Span, point: dict[str, float]) -> dict[str, float]:
+    """Of the smallest box about `point` that holds `focus`."""
+    return {name: 2 * max(abs(end - point[name]) for end in ends) for name, ends in focus.items()}
+
+
+def _longest(span: Span) -> float:
+    return max(stop - start for start, stop in span.values())
+
+
+def _holds(span: Span, point: dict[str, float]) -> bool:
+    return all(start <= point.get(name, start) < stop for name, (start, stop) in span.items())
+
+
+def _overlap(first: Span, second: Span) -> bool:
+    return all(
+        first[name][0] < second[name][1] and second[name][0] < first[name][1] for name in first.keys() & second.keys()
+    )
