@@ -1,5 +1,6 @@
 """--layout precomputed, as tensorstore and the specification see it."""
 
+import errno
 import itertools
 import json
 import os
@@ -13,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import chunkfs
+from chunkfs.engine import engine
 from chunkfs.options import TreeSpec
 from chunkfs.tools.export.destination import Destination
 from chunkfs.tree import Tree
@@ -227,3 +229,23 @@ def test_a_store_that_is_missing_is_left_out_with_a_warning(segmentation, tmp_pa
     assert "its mesh will be left out" in invoke("export", segmentation, tmp_path / "out", *LAYOUT).err
     assert stores(json.loads((tmp_path / "out/info").read_text())) == {"skeletons", "names"}
     assert (tmp_path / "out/skeletons/7").read_bytes() == b"skeleton"
+
+
+def test_stores_that_a_server_cannot_list_are_read_by_name_and_exported_with_a_warning(segmentation, faulty, tmp_path):
+    url = f"{faulty.url}/seg"
+    assert invoke("cat", url, "skeletons/7", *LAYOUT).data == b"skeleton"
+    assert "skeletons: all but its info will be left out" in invoke("export", url, tmp_path / "out", *LAYOUT).err
+    np.testing.assert_array_equal(read_precomputed(tmp_path / "out"), read_precomputed(segmentation))
+    assert (tmp_path / "out/names/info").exists()
+
+
+def test_a_failed_write_leaves_no_task_waiting_for_its_memory(tmp_path, monkeypatch):
+    source = write_n5(tmp_path / "a", noise((128, 128, 512)), chunk=128, compression="raw")
+
+    def fill_the_disk(self, path, parts, origin=None):
+        if origin is not None:
+            raise OSError(errno.ENOSPC, "full", f"{self.root}/{path}")
+
+    monkeypatch.setattr(engine, "_LEAST_BUDGET", 7 << 20)  # room for one chunk and its decoding
+    monkeypatch.setattr(Destination, "write", fill_the_disk)
+    assert "make room" in invoke("export", source, tmp_path / "b", *LAYOUT, "--cache-size", 0, code=1).err

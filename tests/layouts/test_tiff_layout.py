@@ -21,6 +21,7 @@ from support.commands import files_in, invoke
 from support.layouts import LAYOUTS, copy_out
 from support.n5 import write_n5
 from support.precomputed import create_precomputed, write_precomputed
+from support.serving import serving
 from support.voxels import noise
 from support.zarrs import write_ome_zarr, write_zarr
 
@@ -194,3 +195,19 @@ def test_damage_fails_the_slices_that_it_touches_and_the_export(tmp_path):
     assert "1/1/1" in invoke("cat", source, "s0/z00008.tif", *LAYOUT, code=1).err
     assert "1/1/1" in invoke("export", source, tmp_path / "b", *LAYOUT, code=1).err
     assert not list((tmp_path / "b").rglob("*.tif"))
+
+
+def test_a_server_gives_any_range_of_a_slice(tmp_path):
+    source = write_n5(tmp_path, VOXELS)
+    whole = invoke("cat", source, "s0/z00009.tif", *LAYOUT).data
+    with serving(source, *LAYOUT) as served:
+        for first, last in [(0, 7), (600, 700), (len(whole) - 3, len(whole) - 1)]:
+            assert served.request("/s0/z00009.tif", Range=f"bytes={first}-{last}").body == whole[first : last + 1]
+
+
+def test_computed_levels_have_slices_too(tmp_path):
+    invoke("export", write_n5(tmp_path / "a", VOXELS), tmp_path / "b", *LAYOUT, "--levels", 2, "--downsample", "mean")
+    with chunkfs.open(tmp_path / "a", layout="tiff", levels=2) as tree:
+        assert files_in(copy_out(tree, tmp_path / "c")) == files_in(tmp_path / "b")
+    means = VOXELS[:20, :16].reshape(10, 2, 8, 2, 5, 2).mean(axis=(1, 3, 5))
+    np.testing.assert_allclose(read_stack(tmp_path / "b/s1")[:10, :8], means, atol=0.5)

@@ -14,10 +14,10 @@ from chunkfs.options import ExportOptions, ViewOptions
 _IN_IMAGEJ = {
     "int8": "takes int8 for uint8",
     "int32": "rounds int32 to float32",
-    "uint32": "rounds uint32 to float32",
+    "uint32": "takes uint32 for int32 and rounds it to float32",
     "int64": "cannot open int64",
     "uint64": "cannot open uint64",
-    "float64": "cannot open float64",
+    "float64": "may not open float64",
 }
 
 

@@ -48,6 +48,8 @@ class Bands:
 
         window = replace(window, corner=tuple(at - lead for at, lead in zip(window.corner, leads, strict=True)))
         self.dataset = Dataset(window.with_chunks(axes.own((padded_width, self._rows, depth, 1), 1)), dataset.engine)
+        if self.dataset.source != dataset.source:  # a layer's cells would mean other chunks, and seem absent
+            raise NotImplementedError("bands must read the same source chunks as their slices")
 
     def at_row(self, y: int) -> int:
         return (self._lead[1] + y) // self._rows

@@ -75,7 +75,7 @@ class Slices(ChunkFiles, InterleavedFiles):
 
     @cached_property
     def bands(self) -> Bands:
-        return Bands(self.level.dataset, self._axes)
+        return Bands(self.dataset, self._axes)
 
     @property
     def swept(self) -> Dataset:
@@ -158,4 +158,4 @@ class Slices(ChunkFiles, InterleavedFiles):
 
     @cached_property
     def _deep_bands(self) -> Bands:
-        return Bands(self.level.dataset, self._axes, self._export_depth)
+        return Bands(self.dataset, self._axes, self._export_depth)
