@@ -46,6 +46,11 @@ def test_thick_sections_are_drawn_thick(tmp_path):
     assert picture(source, size=80).shape == (40 + 8 + 40 + 8 + 20, 80, 3)
 
 
+def test_an_axis_without_a_unit_counts_in_that_of_the_others(tmp_path):
+    source = write_n5(tmp_path, noise((20, 10, 4)), attributes={"resolution": [1, 1, 10], "units": ["um", "um", ""]})
+    assert picture(source, size=80).shape == (40 + 8 + 40 + 8 + 20, 80, 3)
+
+
 @pytest.mark.parametrize(("dtype", "base", "step"), [("uint16", 1000, 1), ("int8", -90, 2), ("float32", 1e-6, 1e-9)])
 def test_contrast_follows_the_data_and_not_its_outliers(tmp_path, dtype, base, step):
     voxels = (base + step * np.arange(32))[:, None].repeat(32, axis=1).astype(dtype)

@@ -193,6 +193,14 @@ def test_the_view_is_on_the_data_of_a_sparse_petavoxel_volume(client, tmp_path):
     assert site.tree.engine.decoded <= 18
 
 
+def test_a_volume_sets_the_view_and_not_the_small_arrays_beside_it(client, tmp_path):
+    for name, shape in {"angles": (40,), "matrix": (3, 3), "volume": SHAPE}.items():
+        write_n5(tmp_path / name, noise(shape))
+    state = client(tmp_path).scene()["state"]
+    assert ([layer["name"] for layer in state["layers"]], state["position"]) == (["matrix", "volume"], [8.5, 8.5, 4.5])
+    assert len(client(tmp_path / "angles").layers()) == 1
+
+
 def test_sources_that_state_their_centres_line_up(client, tmp_path):
     """Both begin at 98 nm."""
     for name, size, centre in (("coarse", 8, 102), ("fine", 4, 100)):

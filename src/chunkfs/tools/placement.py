@@ -8,6 +8,7 @@ from chunkfs.grid import Box
 from chunkfs.images.axes import CHANNEL, TIME
 from chunkfs.images.calibration import Numbers
 from chunkfs.images.image import Image, ImageLevel
+from chunkfs.images.units import is_length
 
 _NOT_SPACE = (CHANNEL, TIME, "byte", "item")
 _IN_NANO = {"p": 1e-3, "n": 1.0, "u": 1e3, "m": 1e6, "": 1e9}  # by a unit's prefix
@@ -101,7 +102,10 @@ def _alone(image: Image) -> Placed:
     calibration, rank = image.finest.calibration, len(image.finest.calibration.axes)
     if not is_measured(image.finest):
         return Placed(image, ("",) * rank, (1.0,) * rank, (0.0,) * rank)
-    units = calibration.units or ("",) * rank
+    units = list(calibration.units or ("",) * rank)
+    for axis in calibration.space if calibration.unit else ():
+        if not is_length(units[axis]):  # as in ImageJ; a picture needs one unit for all its sides
+            units[axis] = calibration.unit
     stretch = [_IN_NANO[unit[:-1]] if unit else 1.0 for unit in units]
     steps = list(zip(calibration.translate, calibration.scale, calibration.base_scale, stretch, strict=True))
     return Placed(

@@ -49,14 +49,9 @@ class _Member(NamedTuple):
 
 def scene(library: Library, top: str, site: str) -> Json:
     """Of the images at and below `top`. `extent` has the sides, in the finest voxels, of the box to show."""
-    catalogue = Catalogue(library.tree, top)
-    found = (each for each in catalogue if usable_levels(each.image) and (each.path == top or _is_first_in_time(each)))
-    listed = list(itertools.islice(found, MOST_IMAGES))
-    problems = [str(error) for error in catalogue.errors.values()]
+    listed, problems = _chosen(Catalogue(library.tree, top))
     if not listed:
         return {"problems": list(map(printable, problems or ["There is no image to show here."]))}
-    if not catalogue.is_complete and len(listed) == MOST_IMAGES and next(found, None):
-        problems.append(f"Only the first {MOST_IMAGES} images become layers. The start page has a link to each.")
     # Neuroglancer draws in this order, and a plain image would hide what is under it.
     listed.sort(key=lambda each: (each.image.may_be_labels, is_one_of_several(each.image)))
 
@@ -88,6 +83,21 @@ def scene(library: Library, top: str, site: str) -> Json:
     return {"state": state, "extent": extent, "problems": list(map(printable, problems))}
 
 
+def _chosen(catalogue: Catalogue) -> tuple[list[Listed], list[str]]:
+    """The images to show, and why others are left out. A list of numbers is shown only if there is nothing else."""
+    images: list[Listed] = []
+    lists: list[Listed] = []
+    for each in catalogue:
+        if usable_levels(each.image) and (each.path == catalogue.top or _is_first_in_time(each)):
+            (images if len(space_axes(each.image.finest)) > 1 else lists).append(each)
+        if len(images) > MOST_IMAGES:
+            break
+    problems = [str(error) for error in catalogue.errors.values()]
+    if len(images or lists) > MOST_IMAGES:
+        problems.append(f"Only the first {MOST_IMAGES} images become layers. The start page has a link to each.")
+    return (images or lists)[:MOST_IMAGES], problems
+
+
 def _is_first_in_time(listed: Listed) -> bool:
     """Where each time point is a folder, the others would only cover the first."""
     return TIME in listed.image.finest.calibration.axes or place_along(listed.image, TIME)[0] == 0
@@ -109,11 +119,11 @@ def _selected(library: Library, member: _Member, problems: list[str]) -> list[in
 
 
 def _navigation(members: list[_Member]) -> tuple[Json, list[float]]:
-    """Centred on the first image that has data, unless there are labels elsewhere within it."""
+    """Centred on the first volume that has data, unless there are labels elsewhere within it."""
     filled = [member for member in members if member.sample and member.sample.has_data] or members
-    main = filled[0]
+    main = max(filled, key=lambda member: len(member.bounds))
     point, focus = main.point, main.focus
-    for other in filled[1:]:
+    for other in filled:
         if other.placed.image.may_be_labels and other.focus and _holds(main.bounds, other.point):
             if not _holds(other.focus, point):
                 point = point | other.point
