@@ -193,6 +193,21 @@ def test_the_view_is_on_the_data_of_a_sparse_petavoxel_volume(client, tmp_path):
     assert site.tree.engine.decoded <= 18
 
 
+@pytest.mark.parametrize(("side", "waits"), [(1024, True), (8192, False)])
+def test_an_overview_is_computed_first_unless_that_would_take_too_long(client, tmp_path, side, waits):
+    create_precomputed(tmp_path, (side,) * 3, "uint8", chunk=(64, 64, 64))
+    site = client(tmp_path, levels="auto")
+    scene, quick = site.scene(), json.loads(site.text("scene?quick=1"))
+
+    def levels(scene):
+        volume = scene["state"]["layers"][0]["source"][0]["url"].partition("{site}")[2]
+        return len(json.loads(site.text(f"{volume}zarr.json"))["attributes"]["ome"]["multiscales"][0]["datasets"])
+
+    assert (scene["overview"], levels(scene)) == ((["volumes/~/s4/c/0/0/0"], 5) if waits else ([], 3))
+    assert (scene["extent"][0] >= side) == waits
+    assert (quick["overview"], levels(quick)) == ([], 3)
+
+
 def test_a_volume_sets_the_view_and_not_the_small_arrays_beside_it(client, tmp_path):
     for name, shape in {"angles": (40,), "matrix": (3, 3), "volume": SHAPE}.items():
         write_n5(tmp_path / name, noise(shape))

@@ -10,12 +10,15 @@ from numpy.typing import NDArray
 
 from chunkfs.engine.clients import client
 from chunkfs.grid import Box, Vector
+from chunkfs.images.dataset import Dataset
 from chunkfs.images.image import ImageLevel
 from chunkfs.images.region import read_region
 from chunkfs.tools.placement import data_box, is_measured, space_axes
 from chunkfs.tools.search import find_data
 
 MOST_BYTES = 512 << 20  # to decode for one picture
+
+_LARGEST_SLAB_BYTES = 32 << 20
 
 
 class Slices(NamedTuple):
@@ -31,12 +34,12 @@ def choose(levels: Sequence[ImageLevel], size: int, most_bytes: int = MOST_BYTES
     first = fitting(levels, size)
     best = None
     for level in levels[first::-1]:
-        if (point := find_data(level.dataset, most_bytes // 2)) is not None:
+        if (point := find_data(_as_stored(level.dataset), most_bytes // 2)) is not None:
             best = cut(level, point, window_about(level, point, size, most_bytes))
             if max(content(best).shape) >= size // 8:
                 break
     for level in levels[first + 1 :]:  # only the coarse levels may have been written, or copied
-        if best is None and (point := find_data(level.dataset, most_bytes // 2)) is not None:
+        if best is None and (point := find_data(_as_stored(level.dataset), most_bytes // 2)) is not None:
             best = cut(level, point, window_about(level, point, size, most_bytes))
     if best is None:
         middle = tuple((start + stop) // 2 for start, stop in zip(*data_box(levels[first]), strict=True))
@@ -55,11 +58,11 @@ def longest_side(level: ImageLevel) -> int:
 
 
 def cut(level: ImageLevel, point: Vector, window: Box) -> Slices:
-    planes = {}
+    planes, dataset = {}, _as_stored(level.dataset)
     for axes in _planes(level):
         client.check()
         ranges = [range(*_side(window, axis)) if axis in axes else range(at, at + 1) for axis, at in enumerate(point)]
-        planes[axes] = as_plane(read_region(level.dataset, ranges), axes)
+        planes[axes] = as_plane(read_region(dataset, ranges), axes)
     has_data = any((plane != level.dataset.blank).any() for plane in planes.values())
     return Slices(level, point, window, planes, has_data)
 
@@ -93,7 +96,7 @@ def window_about(level: ImageLevel, point: Vector, size: int, most_bytes: int = 
 
 def bytes_to_decode(level: ImageLevel, sides: Sequence[int]) -> int:
     """For the slices through a box with these sides."""
-    dataset, counts = level.dataset, _chunk_counts(level, sides)
+    dataset, counts = _as_stored(level.dataset), _chunk_counts(level, sides)
     chunk_bytes = max(dataset.source.chunk_bytes, math.prod(_steps(level)) * dataset.dtype.itemsize)
     on_planes = sum(math.prod(counts[axis] for axis in axes) for axes in _planes(level))
     return min(on_planes, math.prod(_spatial(level, counts))) * chunk_bytes
@@ -131,7 +134,15 @@ def voxel_lengths(level: ImageLevel) -> dict[int, float]:
 
 
 def _steps(level: ImageLevel) -> Vector:
-    return tuple(map(max, level.dataset.window.source_chunk_shape, level.dataset.chunk_shape))
+    dataset = _as_stored(level.dataset)
+    return tuple(map(max, dataset.window.source_chunk_shape, dataset.chunk_shape))
+
+
+def _as_stored(dataset: Dataset) -> Dataset:
+    """Cubes that are cut from slabs would decode each slab again and again, so slices are cut from the slabs."""
+    is_cut = dataset.chunk_bytes < dataset.source.chunk_bytes <= _LARGEST_SLAB_BYTES
+    shape = dataset.window.source_chunk_shape
+    return dataset.with_chunks(shape) if is_cut and shape != dataset.chunk_shape else dataset
 
 
 def _chunk_counts(level: ImageLevel, sides: Sequence[int]) -> list[int]:

@@ -64,7 +64,9 @@ class Site:
                 return self._response(request, (STATIC / "launch.html").read_bytes(), _HTML, _PAGE_POLICY)
             case ["scene"]:
                 viewer = CLIENT if self._client else f"{NEUROGLANCER}/"
-                found = scene(library, _path(query.get("of", "")), "{site}") | {"viewer": viewer}
+                found = scene(library, _path(query.get("of", "")), "{site}", is_quick="quick" in query) | {
+                    "viewer": viewer
+                }
                 return self._response(request, json.dumps(found).encode(), "application/json")
             case ["thumbnail"]:
                 return self._response(request, library.sample(_path(query.get("of", ""))).thumbnail, "image/png")

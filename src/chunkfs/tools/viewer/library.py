@@ -31,8 +31,7 @@ class Library:
         return folder.image
 
     def sample(self, path: str) -> Sample:
-        has_disk_cache = self.tree.spec.access.disk_cache is not None
-        return self._kept(path, "sample", lambda image: take_sample(image, has_disk_cache=has_disk_cache))
+        return self._kept(path, "sample", take_sample)
 
     def related(self, path: str, kind: str) -> RelatedFolder | None:
         def open_one(image: Image) -> RelatedFolder | None:

@@ -91,7 +91,7 @@ def _facts(image: Image) -> Iterable[tuple[str, str]]:
     yield "Voxel size", _voxel_size(image)
     if is_measured(level) and any(calibration.crop_start):
         yield "Starts at", ", ".join(map(str, calibration.crop_start))
-    computed = sum(not each.dataset.source.is_stored for each in image.levels)
+    computed = sum(each.downsampling is not None for each in image.levels)
     yield "Levels", f"{len(image.levels)} {_aside(f'{computed} computed') * bool(computed)}"
     if not image.may_be_labels and (image.channels or is_one_of_several(image)):
         channels = shown_channels(image)

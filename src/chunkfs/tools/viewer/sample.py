@@ -16,13 +16,11 @@ from chunkfs.tools import slices as slicing
 from chunkfs.tools.placement import data_box
 from chunkfs.tools.slices import Slices
 from chunkfs.tools.viewer.channels import contrast, shown_channels
-from chunkfs.tools.viewer.volume import usable_levels
+from chunkfs.tools.viewer.volume import stored_base, usable_levels
 
 _SIZE = 256  # pixels
 _MOST_BYTES = 256 << 20  # to decode, for all channels together
 _MOST_IDS = 64
-# A first picture of a whole volume from computed levels decodes all that is below them.
-_MOST_BYTES_BELOW_OVERVIEW = 8 << 30
 
 
 @dataclass(frozen=True)
@@ -30,6 +28,7 @@ class Sample:
     level: int  # the number of that in which the others count
     point: Vector
     focus: Box  # what the first picture should show
+    quick_focus: Box  # the same, if it cannot wait for computed levels
     has_data: bool
     contrasts: list[picture.Contrast | None]  # for each of `shown_channels`
     ids: list[int]  # the labels that take most room, largest first
@@ -40,15 +39,14 @@ class Sample:
         return len(self.thumbnail) + 4096
 
 
-def take_sample(image: Image, *, has_disk_cache: bool) -> Sample:
+def take_sample(image: Image) -> Sample:
     channels, levels = shown_channels(image), list(usable_levels(image).values())
     if not levels:
         raise SourceError("holds no voxels")
     most_bytes = _MOST_BYTES // len(channels)
-    below = _stored_bytes(image)
-    affordable = [level for level in levels if level.dataset.source.is_stored or below <= most_bytes]
+    below = bytes_below_overview(image)
+    affordable = [level for level in levels if level.downsampling is None or below <= most_bytes]
     slices = slicing.choose(affordable, _SIZE, most_bytes)
-    coarsest = levels[-1] if has_disk_cache or below <= _MOST_BYTES_BELOW_OVERVIEW else affordable[-1]
 
     closer = slicing.zoomed(slices)
     of_channels = [_of_channel(closer, channel.at) for channel in channels]
@@ -62,7 +60,8 @@ def take_sample(image: Image, *, has_disk_cache: bool) -> Sample:
     return Sample(
         level=next(at for at, level in enumerate(image.levels) if level is slices.level),
         point=slices.point,
-        focus=_focus(slices, coarsest),
+        focus=_focus(slices, levels[-1]),
+        quick_focus=_focus(slices, stored_base(image)),
         has_data=slices.has_data,
         contrasts=contrasts,
         ids=_largest_labels(of_channels[0]) if image.may_be_labels else [],
@@ -70,10 +69,10 @@ def take_sample(image: Image, *, has_disk_cache: bool) -> Sample:
     )
 
 
-def _stored_bytes(image: Image) -> int:
-    """Of the level from which computed ones are made."""
-    last = [level for level in image.levels if level.dataset.source.is_stored][-1]
-    return data_box(last).size * last.dataset.dtype.itemsize
+def bytes_below_overview(image: Image) -> int:
+    """What must be decoded before the coarsest level can be shown, if that is computed."""
+    base = stored_base(image)
+    return 0 if base is image.levels[-1] else data_box(base).size * base.dataset.dtype.itemsize
 
 
 def _of_channel(slices: Slices, channel: int | None) -> list[NDArray[Any]]:

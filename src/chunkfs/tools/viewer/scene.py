@@ -1,6 +1,7 @@
 """The first picture in Neuroglancer: which layers, where to look, and how closely."""
 
 import itertools
+import math
 from typing import NamedTuple
 
 from chunkfs.errors import AbandonedError, ChunkfsError, printable
@@ -10,12 +11,13 @@ from chunkfs.tools.placement import Placed, data_box, place, space_axes
 from chunkfs.tools.viewer.catalogue import Catalogue, Listed, place_along, title_of
 from chunkfs.tools.viewer.channels import is_one_of_several
 from chunkfs.tools.viewer.layers import Json, dimensions, image_layers, labels_layer
-from chunkfs.tools.viewer.library import Library
-from chunkfs.tools.viewer.sample import Sample
-from chunkfs.tools.viewer.volume import usable_levels
+from chunkfs.tools.viewer.library import Library, key_of
+from chunkfs.tools.viewer.sample import Sample, bytes_below_overview
+from chunkfs.tools.viewer.volume import QUICK, usable_levels
 
 MOST_IMAGES = 16
 
+_SLOW_BYTES, _MOST_BYTES_BELOW_OVERVIEW = 256 << 20, 8 << 30  # to decode for an overview from computed levels
 _MOST_SELECTED = 8
 _SIDE_WITHOUT_SAMPLE = 512
 _LARGEST_RATIO = 8  # of the view to labels on which it is centred
@@ -27,6 +29,7 @@ class _Member(NamedTuple):
     path: str
     placed: Placed
     sample: Sample | None
+    is_quick: bool  # shown without the computed levels that take long
 
     @property
     def bounds(self) -> Span:
@@ -44,11 +47,23 @@ class _Member(NamedTuple):
     def focus(self) -> Span | None:
         if self.sample is None:
             return None
-        return self.placed.span(self.placed.image.levels[self.sample.level], self.sample.focus)
+        box = self.sample.quick_focus if self.is_quick else self.sample.focus
+        return self.placed.span(self.placed.image.levels[self.sample.level], box)
+
+    def overview(self) -> list[str]:
+        """The chunks of the coarsest level, as paths in its volume, if they take long to compute."""
+        image = self.placed.image
+        if self.is_quick or bytes_below_overview(image) <= _SLOW_BYTES:
+            return []
+        cells = itertools.islice(image.levels[-1].dataset.grid.points(), 8)
+        return [f"s{len(image.levels) - 1}/c/{'/'.join(map(str, reversed(cell)))}" for cell in cells]
 
 
-def scene(library: Library, top: str, site: str) -> Json:
-    """Of the images at and below `top`. `extent` has the sides, in the finest voxels, of the box to show."""
+def scene(library: Library, top: str, site: str, *, is_quick: bool = False) -> Json:
+    """Of the images at and below `top`.
+
+    `extent` has the sides, in the finest voxels, of the box to show. `overview` lists the chunks to wait for first.
+    """
     listed, problems = _chosen(Catalogue(library.tree, top))
     if not listed:
         return {"problems": list(map(printable, problems or ["There is no image to show here."]))}
@@ -66,21 +81,31 @@ def scene(library: Library, top: str, site: str) -> Json:
             return None
 
     paths, images = zip(*listed, strict=True)
-    members = list(map(_Member, paths, place(images), library.tree.map(sample, listed)))
-    layers: list[Json] = []
-    for count, (path, placed, found_in) in enumerate(members):
-        name = title_of(library.tree, path) if path or len(members) == 1 else title_of(library.tree).partition(", ")[0]
-        if placed.image.may_be_labels and placed.image.finest.dataset.dtype.kind != "f":
-            layers.append(labels_layer(site, path, name, placed, _selected(library, members[count], problems)))
-        else:
-            covers = any(_overlap(members[count].bounds, other.bounds) for other in members[:count])
-            layers += image_layers(site, path, name, placed, found_in, 0.5 if covers else 1)
+    most_bytes = math.inf if library.tree.spec.access.disk_cache else _MOST_BYTES_BELOW_OVERVIEW
+    are_quick = [bytes_below_overview(image) > (_SLOW_BYTES if is_quick else most_bytes) for image in images]
+    members = list(map(_Member, paths, place(images), library.tree.map(sample, listed), are_quick))
+    layers = [layer for count in range(len(members)) for layer in _layers(library, site, members, count, problems)]
     state, extent = _navigation(members)
     state |= {"title": printable(title_of(library.tree, top)), "layers": layers, "layout": _layout(members)}
     for layer in layers:
         if any(source["url"].endswith("/segment_properties/") for source in layer["source"]):
             state.setdefault("selectedLayer", {"layer": layer["name"], "visible": True})
-    return {"state": state, "extent": extent, "problems": list(map(printable, problems))}
+    overview = [f"volumes/{key_of(member.path)}/{chunk}" for member in members for chunk in member.overview()]
+    return {"state": state, "extent": extent, "overview": overview, "problems": list(map(printable, problems))}
+
+
+def _layers(library: Library, site: str, members: list[_Member], count: int, problems: list[str]) -> list[Json]:
+    """Of one member. Those before it are drawn under it."""
+    path, placed, sample, is_quick = member = members[count]
+    name = title_of(library.tree, path) if path or len(members) == 1 else title_of(library.tree).partition(", ")[0]
+    if placed.image.may_be_labels and placed.image.finest.dataset.dtype.kind != "f":
+        layers = [labels_layer(site, path, name, placed, _selected(library, member, problems))]
+    else:
+        covers = any(_overlap(member.bounds, other.bounds) for other in members[:count])
+        layers = image_layers(site, path, name, placed, sample, 0.5 if covers else 1)
+    for layer in layers if is_quick else ():
+        layer["source"][0]["url"] += f"{QUICK}/"
+    return layers
 
 
 def _chosen(catalogue: Catalogue) -> tuple[list[Listed], list[str]]:

@@ -27,6 +27,9 @@ from chunkfs.layouts.zarr.chunks import Chunks
 from chunkfs.limits import MAX_INDEX_BYTES, check_size
 from chunkfs.tools.placement import factors, offsets
 
+QUICK = "quick"
+
+_QUICK_BYTES = 32 << 20
 _DRAWABLE = ("uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "float32")
 _TYPES_WITHOUT_INFO = {"mesh": "neuroglancer_legacy_mesh", "skeletons": "neuroglancer_skeletons"}
 
@@ -55,8 +58,35 @@ def axis_names(image: Image) -> list[str]:
     return [name if is_fine or name in ("x", "y", "z", "c", "t") else f"axis{at}" for at, name in enumerate(names)]
 
 
+def quick_levels(image: Image) -> dict[int, ImageLevel]:
+    """Neuroglancer asks for the coarsest chunks first, so one that takes hours to compute would hold up all others."""
+    base = stored_base(image)
+
+    def bytes_below_a_chunk(level: ImageLevel) -> float:
+        voxels = math.prod(map(min, level.dataset.chunk_shape, level.dataset.shape))
+        return (
+            voxels * level.dataset.dtype.itemsize * math.prod(factors(image, level)) / math.prod(factors(image, base))
+        )
+
+    return {
+        at: level
+        for at, level in usable_levels(image).items()
+        if level.downsampling is None or bytes_below_a_chunk(level) <= _QUICK_BYTES
+    }
+
+
+def stored_base(image: Image) -> ImageLevel:
+    """The level from which computed ones are made."""
+    return [level for level in image.levels if level.downsampling is None][-1]
+
+
 def open_volume(image: Image) -> FolderEntry:
-    levels = usable_levels(image)
+    """Holds the same again as QUICK, with only the quick levels."""
+    quick = FixedFolder(_entries(image, quick_levels(image)), image.mtime)
+    return FixedFolder({**_entries(image, usable_levels(image)), QUICK: quick}, image.mtime)
+
+
+def _entries(image: Image, levels: dict[int, ImageLevel]) -> dict[str, Entry]:
     datasets = []
     for at, level in levels.items():
         scale = factors(image, level)
@@ -70,7 +100,7 @@ def open_volume(image: Image) -> FolderEntry:
     ome = {"version": "0.5", "multiscales": [{"axes": axes, "datasets": datasets}]}
     group = _json_file({"zarr_format": 3, "node_type": "group", "attributes": {"ome": ome}})
     arrays = {f"s{at}": _array(level, drawn_type(image)) for at, level in levels.items()}
-    return FixedFolder({"zarr.json": group, **arrays}, image.mtime)
+    return {"zarr.json": group, **arrays}
 
 
 class RelatedFolder(FilesFolder):

@@ -30,10 +30,25 @@ function stop(problems, address) {
   if (address) Object.assign(document.getElementById("open"), { href: address, hidden: false });
 }
 
+// Neuroglancer would stay blank for this long, without a word.
+async function computeOverview({ overview, problems }) {
+  const [note, quick] = ["slow", "quick"].map((id) => document.getElementById(id));
+  document.querySelector("h1").textContent = "Computing an overview…";
+  quick.href = `view${location.search}${location.search ? "&" : "?"}quick=1`;
+  note.hidden = quick.hidden = false;
+  for (const chunk of overview) {
+    const response = await fetch(chunk);
+    const text = await response.text();
+    if (response.status >= 500 && !problems.includes(text)) problems.push(text);
+  }
+  note.hidden = true;
+}
+
 async function launch() {
   const response = await fetch(`scene${location.search}`);
   if (!response.ok) return stop([await response.text()]);
   const scene = await response.json();
+  if (scene.overview?.length) await computeOverview(scene);
   const address = scene.state && link(scene);
   // Neuroglancer leaves a damaged chunk blank, so what is known of damage is said first.
   if (scene.problems.length) stop(scene.problems, address);
