@@ -1,6 +1,10 @@
 import io
 import struct
+import sys
+import zlib
+from contextlib import suppress
 
+import imagecodecs
 import numpy as np
 import pytest
 from PIL import Image
@@ -64,3 +68,47 @@ def test_a_flipped_bit_in_a_png_is_noticed():
     for position in range(len(data) - 12):
         with pytest.raises(SourceError):
             decode_png(data[:position] + bytes([data[position] ^ 4]) + data[position + 1 :], 384, 1, UINT8)
+
+
+def png_of(lines, width=2, height=2, colour_type=0, methods=(0, 0, 0)):
+    """With right checksums, whatever else is wrong."""
+    header = struct.pack(">II5B", width, height, 8, colour_type, *methods)
+    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(lines), b"IEND"]
+    framed = [struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16"])
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_png_is_exact(dtype, channels):
+    pixels = np.ascontiguousarray(noise((9, 7, channels), dtype))
+    np.testing.assert_array_equal(decode_png(imagecodecs.png_encode(pixels), 63, channels, np.dtype(dtype)), pixels)
+
+
+def test_png_with_a_palette_or_interlaced():
+    indexed, stream = Image.fromarray(noise((24, 16, 3))).quantize(200), io.BytesIO()
+    indexed.save(stream, "PNG")
+    np.testing.assert_array_equal(decode_png(stream.getvalue(), 384, 3, UINT8), indexed.convert("RGB"))
+    interlaced = png_of(bytes([0, 1, 0, 2, 0, 3, 4]), methods=(0, 0, 1))
+    assert decode_png(interlaced, 4, 1, UINT8)[..., 0].tolist() == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize(
+    ("data", "channels"),
+    [
+        (png_of(bytes(5)), 1),
+        (png_of(bytes([0, 1, 2, 5, 3, 4])), 1),
+        (png_of(bytes(6), methods=(1, 0, 0)), 1),
+        (png_of(bytes(6), colour_type=3), 3),
+        (png_of(bytes(6)).replace(b"IDATx", b"IDATy"), 1),
+    ],
+    ids=["short", "filter", "method", "palette", "checksum"],
+)
+def test_damaged_png_images_do_not_use_up_the_references_to_none(data, channels):
+    with pytest.raises(SourceError, match="damaged PNG"):
+        decode_png(data, 4, channels, UINT8)
+    before = sys.getrefcount(None)
+    for _ in range(500):
+        with suppress(SourceError):
+            decode_png(data, 4, channels, UINT8)
+    assert sys.getrefcount(None) > before - 250

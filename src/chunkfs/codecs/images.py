@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkfs.codecs import Bytes
+from chunkfs.codecs import Bytes, png
 from chunkfs.errors import SourceError
 
 _PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
@@ -43,17 +43,17 @@ def decode_png(data: Bytes, pixels: int, channels: int, dtype: np.dtype[Any]) ->
     data = bytes(data)
     if not data.startswith(_PNG_START):
         raise SourceError("is not a PNG image")
-    if data.rfind(_PNG_END) < 33:  # libpng stops at the last pixel, short of the checksum that covers it
+    if data.rfind(_PNG_END) < 33:
         raise SourceError("damaged PNG data (the image is cut short)")
     width, height, bits, colour_type = struct.unpack_from(">IIBB", data, len(_PNG_START))
     _check_size("PNG", (width, height, _PNG_CHANNELS.get(colour_type, 0)), pixels, channels)
     if bits != 8 * dtype.itemsize:
         raise SourceError(f"the PNG image has {bits} bits per sample, but should have {8 * dtype.itemsize}")
     try:
-        image: NDArray[Any] = imagecodecs.png_decode(data)
+        image: NDArray[Any] = imagecodecs.png_decode(png.sound_copy(data))
     except (RuntimeError, ValueError) as error:
         raise SourceError(f"damaged PNG data ({error})") from error
-    return image.reshape(height, width, -1)[..., :channels]  # a transparent colour comes back as one more channel
+    return image.reshape(height, width, channels)
 
 
 def _jpeg_header(data: Bytes) -> tuple[int, int, str]:
