@@ -13,13 +13,17 @@ from chunkfs.storage.base import Child, Place, Stat, Store
 from chunkfs.storage.local_watch import LocalWatch
 
 _MAX_LINKS = 40  # as in Linux
+# What a set of TIFF or HDF5 files consists of. Not just any file, whose bytes HDF5 could claim as its raw storage.
+_PARTS_OF_A_SET = (
+    ".tif", ".tiff", ".btf", ".tf2", ".tf8", ".ome", ".ome.xml", ".h5", ".hdf5", ".hdf", ".he5", ".ims", ".nxs",
+)  # fmt: skip
 
 
 class LocalStore(Store):
     """The local filesystem, seen from the source at the real path `root`.
 
-    `confined` refuses whatever lies outside `root`. `mountpoint` is never entered, since the daemon would wait for
-    itself there. `open_url` follows URLs in metadata; without it they are refused.
+    `confined` refuses whatever is no part of the source. `mountpoint` is never entered, since the daemon would wait
+    for itself there. `open_url` follows URLs in metadata; without it they are refused.
     """
 
     def __init__(
@@ -109,9 +113,14 @@ class LocalStore(Store):
 
     def _resolve(self, key: str) -> str:
         path = self._real_path(key)
-        if self._confined and not is_within(path, self._root):
+        if self._confined and not (is_within(path, self._root) or self._is_neighbour(path)):
             raise AccessDeniedError("lies outside the source, which is shared; pass --allow-outside to follow it", key)
         return path
+
+    def _is_neighbour(self, path: str) -> bool:
+        """A source that is one file may name others of its set, in its folder or below."""
+        is_beside = is_within(path, os.path.dirname(self._root)) and path.lower().endswith(_PARTS_OF_A_SET)
+        return is_beside and os.path.isfile(self._root)
 
     def _real_path(self, key: str) -> str:
         """Like os.path.realpath, but it stops short of the mount point."""

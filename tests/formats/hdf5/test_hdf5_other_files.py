@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 
 import chunkfs
+from chunkfs.cache import Cache
+from chunkfs.formats.source import Source
+from chunkfs.options import AccessOptions
 from support.commands import invoke
 from support.hdf5s import add_array, write_hdf5
 from support.mounts import errno_of_reading
@@ -69,6 +72,21 @@ def test_a_shared_source_leads_outside_only_if_allowed(tmp_path, mount):
     allowed = mount(tmp_path / "shared", "--all-formats", "--allow-other", "--allow-outside")
     for name in ("link", "raw_storage", "virtual"):
         np.testing.assert_array_equal(read_n5(allowed / name / "em"), ARRAY)
+
+
+def test_a_shared_file_reaches_only_the_hdf5_files_beside_it(tmp_path, mount):
+    (folder := tmp_path / "shared").mkdir()
+    (folder / "parts").mkdir()
+    link(folder / "near.h5", "parts/part.h5")
+    np.testing.assert_array_equal(read_n5(mount(folder / "near.h5", "--allow-other") / "em"), ARRAY)
+    (folder / "parts/part.h5").rename(tmp_path / "part.h5")
+    (folder / "parts/part.h5").symlink_to(tmp_path / "part.h5")
+    link(folder / "far.h5", "../far.h5")
+    raw_storage(folder / "raw.h5", "notes.txt")
+    for name in ("near.h5", "far.h5", "raw.h5"):
+        root = Source(str(folder / name), Cache(1 << 20), AccessOptions(shared=True)).open()
+        with pytest.raises(chunkfs.SourceError, match="--allow-outside"):
+            root.child("em").level.volume.locate((0, 0, 0))
 
 
 def test_external_storage_in_several_files(tmp_path):
