@@ -3,8 +3,9 @@
 import os
 import re
 from collections.abc import Callable
+from urllib.parse import quote
 
-from chunkfs.addresses import is_url
+from chunkfs.addresses import ZIP_STEP, is_url, split_zip
 
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 
@@ -18,6 +19,10 @@ def split_pattern(address: str, exists: Callable[[str], bool] = os.path.lexists)
 
     A local path that `exists` is no wildcard, whatever its characters. Nothing else is looked at.
     """
+    archive, inner = split_zip(address)
+    if inner:
+        folder, below = split_pattern(f"/{inner}", lambda path: False)
+        return (archive + ZIP_STEP + quote(folder[1:] or "."), below) if below else (address, ())
     site, path, query = "", address, ""
     if is_url(address):
         # In a web address, ? starts the query. In a bucket's, it is part of the key.
@@ -30,8 +35,3 @@ def split_pattern(address: str, exists: Callable[[str], bool] = os.path.lexists)
             folder = "/".join(steps[:at]) or ("/" if path.startswith("/") else ".")
             return site + folder + query, tuple(step for step in steps[at:] if step not in ("", "."))
     return address, ()
-
-
-def fixed_part(address: str) -> str:
-    """What holds everything that `address` stands for: the folder above a pattern, or else the address itself."""
-    return split_pattern(address)[0]

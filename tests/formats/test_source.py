@@ -9,7 +9,7 @@ import tifffile
 from numpy.testing import assert_array_equal
 
 import chunkfs
-from chunkfs.patterns import fixed_part
+from chunkfs.patterns import split_pattern
 from support.commands import invoke
 from support.mounts import errno_of_reading, eventually
 from support.n5 import write_n5
@@ -54,7 +54,7 @@ def test_a_path_that_exists_is_never_a_pattern(tmp_path):
     write_slices(tmp_path, ARRAY)
     write_tiff(tmp_path / "z[12].tif", ARRAY[..., 7])
     assert_array_equal(read(tmp_path / "z[12].tif"), ARRAY[..., 7])
-    assert fixed_part(f"{tmp_path}/z[12].tif") == f"{tmp_path}/z[12].tif"
+    assert split_pattern(f"{tmp_path}/z[12].tif") == (f"{tmp_path}/z[12].tif", ())
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_a_path_that_exists_is_never_a_pattern(tmp_path):
     ],
 )
 def test_the_fixed_part_of_an_address(address, folder):
-    assert fixed_part(address) == folder
+    assert split_pattern(address)[0] == folder
 
 
 def test_only_one_file_is_opened_until_others_are_read(tmp_path, monkeypatch):

@@ -25,13 +25,17 @@ FORMATS = {
 FILE_FORMATS = ("tiff", "hdf5", "mrc", "archive")
 
 
-def open_node(place: Place, all_formats: bool = False) -> Node:
-    """The container at `place`, or else the plain file or folder. Raises SourceError if it cannot be opened."""
+def open_node(place: Place, all_formats: bool = False, *, is_source: bool = False) -> Node:
+    """The container at `place`, or else the plain file or folder. Raises SourceError if it cannot be opened.
+
+    A file that `is_source` opens in any format, but what it holds still follows `all_formats`.
+    """
     opener = partial(open_node, all_formats=all_formats)
     try:
         if not place.is_file():
             place.look_ahead(name for names in FORMATS.values() for name in names)
-        node = _recognise((*FORMATS, *(FILE_FORMATS if all_formats and place.is_file() else ())), place, opener)
+        is_asked_for = (all_formats or is_source) and place.is_file()
+        node = _recognise((*FORMATS, *(FILE_FORMATS if is_asked_for else ())), place, opener)
         if node is not None:
             return node
         if place.is_file() and (file := place.file()):

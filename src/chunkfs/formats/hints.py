@@ -7,20 +7,24 @@ import shlex
 from collections import Counter, deque
 from collections.abc import Sequence
 
+from chunkfs.addresses import ZIP_STEP
 from chunkfs.errors import SourceError
 from chunkfs.formats import FORMATS
 from chunkfs.formats.folder import natural_order
 from chunkfs.storage import Child, Place
+from chunkfs.storage.members import Members
 
 MOST_NAMES = 999  # of one folder. A bucket's listing gives 1,000 for one request
 _MOST_FOLDERS, _DEEPEST = 32, 3
 _FEWEST_SLICES = 3
 
 _SLICES = (".tif", ".tiff", ".mrc")
-_OPENED_ON_REQUEST = (
+_ZIPS = (".zip", ".ozx")
+IMAGE_FILES = (
     *_SLICES, ".btf", ".tf2", ".tf8", ".companion.ome", ".lsm", ".stk", ".svs", ".qptiff", ".scn",
-    ".mrcs", ".map", ".ccp4", ".rec", ".st", ".ali", ".h5", ".hdf5", ".hdf", ".he5", ".ims", ".zip", ".ozx",
+    ".mrcs", ".map", ".ccp4", ".rec", ".st", ".ali", ".h5", ".hdf5", ".hdf", ".he5", ".ims",
 )  # fmt: skip
+_OPENED_ON_REQUEST = (*IMAGE_FILES, *_ZIPS)
 _OPENED_ANYWAY = (".wkw", ".b2nd", ".b2frame", ".b2", ".b2z", ".b2e", ".b2d", ".b2t", ".bl2", ".cat", ".n5", ".zarr")
 _MARKERS = frozenset(name for names in FORMATS.values() for name in names)
 
@@ -38,7 +42,7 @@ def hints(folder: Place, children: Sequence[Child], all_formats: bool, may_desce
         may_hold_containers |= len(children) >= MOST_NAMES
         for name, is_folder in children:
             path = prefix + name
-            if name.lower().endswith(_OPENED_ANYWAY):
+            if name.lower().endswith(_OPENED_ANYWAY + _ZIPS * isinstance(folder.store, Members)):
                 may_hold_containers = True
             elif name.startswith("."):
                 continue
@@ -68,11 +72,16 @@ def _words(folder: Place, files: list[str], may_hold_containers: bool, all_forma
         openable.sort(key=lambda path: patterns[path] in stacks)  # the patterns name those anyway
         more = " and more" if len(openable) > 12 else ""
         notes.append(f"--all-formats would also open {', '.join(openable[:12])}{more}")
-    root = str(folder).rstrip("/")
-    notes += [
-        f"to open its slices as one volume, give {shlex.quote(f'{root}/{each}')} as SOURCE" for each in stacks[:4]
-    ]
+    root = _address(folder)
+    notes += [f"to open its slices as one volume, give {shlex.quote(f'{root}{each}')} as SOURCE" for each in stacks[:4]]
     return notes
+
+
+def _address(folder: Place) -> str:
+    """As SOURCE spells it, up to the name of a child."""
+    if isinstance(folder.store, Members):
+        return f"{folder.store.file}{ZIP_STEP}{folder.key[1:]}/".replace(f"{ZIP_STEP}/", ZIP_STEP)
+    return f"{str(folder).rstrip('/')}/"
 
 
 def _pattern(path: str) -> str | None:

@@ -13,11 +13,14 @@ import zarr
 import chunkfs
 from chunkfs import SourceError
 from support.archives import write_zip
+from support.commands import invoke
 from support.frames import patch
+from support.hdf5s import write_hdf5
 from support.n5 import write_n5
 from support.precomputed import edit_info, write_precomputed
 from support.readers import attributes_of, read_n5, read_tree
 from support.samples import FORMATS
+from support.tiffs import write_mrc, write_slices, write_tiff
 from support.voxels import labels, noise
 from support.webknossos import layer_entry, write_dataset, write_wkw
 from support.zarrs import write_zarr
@@ -112,6 +115,40 @@ def test_in_a_folder_a_zip_passes_through_unless_all_formats_are_asked_for(tmp_p
     path = write_zip(tmp_path / "a.zip", n5)
     assert open_tree(tmp_path).read_bytes("a.zip") == path.read_bytes()
     np.testing.assert_array_equal(read_tree(open_tree(tmp_path, all_formats=True), "a.zip"), ARRAY)
+
+
+def test_files_in_a_zip_pass_through_as_in_a_folder(tmp_path, open_tree, n5):
+    inner = zip_bytes(members_of(n5))
+    (tmp_path / "a.zip").write_bytes(zip_bytes({"sheet.xlsx": inner}))
+    assert open_tree(tmp_path / "a.zip").read_bytes("sheet.xlsx") == inner
+    np.testing.assert_array_equal(read_tree(open_tree(tmp_path / "a.zip", all_formats=True), "sheet.xlsx"), ARRAY)
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "path"), [("a.tif", write_tiff, "s0"), ("top/a.mrc", write_mrc, "s0"), ("a.h5", write_hdf5, "em")]
+)
+def test_a_zip_around_one_image_file_stands_for_it(tmp_path, open_tree, name, write, path):
+    voxels = noise((16, 9, 17), "uint16")
+    (tmp_path / "a.zip").write_bytes(zip_bytes({name: write(tmp_path / "file", voxels).read_bytes()}))
+    np.testing.assert_array_equal(read_tree(open_tree(tmp_path / "a.zip"), path), voxels)
+
+
+@pytest.mark.parametrize("top", ["", "my scan/"])
+def test_a_zip_of_slices_names_the_pattern_that_opens_them(tmp_path, open_tree, top):
+    source = write_zip(tmp_path / "a.zip", write_slices(tmp_path / "scan", ARRAY), top=top)
+    result, pattern = invoke("info", source), f"{source}|zip:{top}z*.tif"
+    assert "--all-formats would also open z0.tif" in result.out + result.err
+    assert pattern in result.out + result.err
+    np.testing.assert_array_equal(read_tree(open_tree(pattern), "s0"), ARRAY)
+
+
+def test_a_webknossos_dataset_with_the_absolute_paths_that_it_once_had(tmp_path, open_tree):
+    write_wkw(tmp_path / "data/em/1", ARRAY)
+    mags = [{"mag": [1, 1, 1], "path": "/gone/data/em/1"}]
+    write_dataset(tmp_path / "data", layer_entry("em", ARRAY.shape, elementClass="uint32") | {"mags": mags})
+    np.testing.assert_array_equal(
+        read_tree(open_tree(write_zip(tmp_path / "a.zip", tmp_path / "data")), "em/s0"), ARRAY
+    )
 
 
 @pytest.mark.parametrize("top", ["", "task/"])

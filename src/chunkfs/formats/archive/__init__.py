@@ -2,17 +2,31 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 from chunkfs.errors import SourceError
 from chunkfs.formats.folder import Folder
 from chunkfs.formats.nodes import Array, Blob, Group, Node, Opener, Pyramid
-from chunkfs.storage import Place
+from chunkfs.storage import Child, Place
 from chunkfs.storage.archive import ZIP_MAGIC, Archive, open_archive
 
 MAX_DEPTH = 4  # a webKnossos project is a zip of annotations, each of which holds a zip for each layer
 _SUFFIXES = (".zip", ".ozx")
 _EMPTY_MAGIC = b"PK\5\6"
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")  # which file managers leave, and which makes no second top folder
+
+
+class PlainZip(Folder):
+    """A zip whose top folder, `root`, is no container."""
+
+    def __init__(self, root: Place, opener: Opener) -> None:
+        super().__init__(root, partial(_open_member, opener), format="zip")
+        self.root = root
+
+
+def only_child(folder: Place) -> Child | None:
+    children = list(islice((child for child in folder.list() if child.name not in _LITTER), 2))
+    return children[0] if len(children) == 1 else None
 
 
 def recognise(place: Place, opener: Opener) -> Node | None:
@@ -29,7 +43,7 @@ def recognise(place: Place, opener: Opener) -> Node | None:
     root = _root(archive)
     node = opener(root)
     if _is_plain_folder(node):
-        node = Folder(root, partial(_open_member, opener), format="zip")
+        node = PlainZip(root, opener)
     if isinstance(node, Pyramid | Array):
         return replace(node, warnings=(*node.warnings, *archive.warnings))
     if isinstance(node, Group):
@@ -40,9 +54,8 @@ def recognise(place: Place, opener: Opener) -> Node | None:
 def _root(archive: Archive) -> Place:
     """Skips a single top folder."""
     root = Place(archive, "/")
-    children = (child for child in root.list() if child.name not in _LITTER)
-    first = next(children, None)
-    return root / first.name if first and first.is_folder and next(children, None) is None else root
+    top = only_child(root)
+    return root / top.name if top and top.is_folder else root
 
 
 def _open_member(opener: Opener, place: Place) -> Node:

@@ -95,14 +95,22 @@ class _Dataset:
         """The level, if there is one, and a warning."""
         root = self.file.place.parent
         usual = [root / layer.name / name for name in _usual_names(layer, entry)]
-        # As in webKnossos, a relative path counts from the dataset, or else from the layer.
-        stated = [base.follow(entry.path) for base in (root, root / layer.name)] if entry.path else usual
+        refusal = None
+        try:  # as in webKnossos, a relative path counts from the dataset, or else from the layer
+            stated = [base.follow(entry.path) for base in (root, root / layer.name)] if entry.path else usual
+        except SourceError as error:
+            if not (entry.path and entry.path.startswith("/")):
+                raise
+            stated, refusal = [], error  # in a zip, an absolute path leads nowhere
+        missing = f"there is nothing at {stated[0] if stated else entry.path}"
         # A dataset that was moved may still name the absolute paths that it once had.
         for place in dict.fromkeys([*stated, *usual]):
             if level := self._open_array(layer, entry.mag, place):
-                moved = f"mag {entry.mag.name} is read from {place}, because there is nothing at {stated[0]}"
+                moved = f"mag {entry.mag.name} is read from {place}, because {missing}"
                 return self._position(level, layer, entry), None if place in stated else moved
-        return None, f"mag {entry.mag.name} is left out, because there is nothing at {stated[0]}"
+        if refusal:
+            raise refusal
+        return None, f"mag {entry.mag.name} is left out, because {missing}"
 
     def _open_array(self, layer: Layer, mag: Mag, place: Place) -> Level | None:
         """Content decides the format: "dataFormat" only says what to try first."""
