@@ -46,7 +46,7 @@ def read_container(files):
     """Gives the number of chunks and files that could be read."""
     store, successes = MemoryStore(files), []
     with _refusal_allowed():
-        successes.extend(_read_node(open_node(Place(store, "/source"))))
+        successes.extend(_read_node(open_node(Place(store, "/source"), is_source=True)))
     store.cache.clear()
     return len(successes)
 

@@ -4,6 +4,8 @@ import json
 import shutil
 import struct
 import sys
+import tempfile
+import zipfile
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from support import zarrs
 from support.frames import write_b2nd, write_schunk
 from support.n5 import COMPRESSIONS, set_attributes, write_block, write_n5
 from support.precomputed import sharding_spec, write_precomputed, write_shards
+from support.tiffs import write_mrc, write_tiff
 from support.voxels import labels, noise
 from support.webknossos import layer_entry, write_dataset, write_layer, write_wkw
 
@@ -116,6 +119,33 @@ def zarr_arrays(new):
     zarr.open_group(path).create_group("labels")
 
 
+def tiff(new):
+    write_tiff(new(), IMAGE, metadata=None, rowsperstrip=2)
+    write_tiff(new(), LABELS, bigtiff=True, byteorder=">", truncate=True)
+    write_tiff(new(), IMAGE, imagej=True, resolution=(2, 2), metadata={"axes": "ZYX", "spacing": 3, "unit": "um"})
+    write_tiff(new(), IMAGE, ome=True, metadata={"axes": "ZYX", "PhysicalSizeX": 2})
+    write_tiff(new(), IMAGE, volumetric=True, tile=(2, 16, 16), compression="zlib")
+    write_tiff(new(), IMAGE.astype("f4"), compression="zstd", predictor=True)
+    for compression in ("lzw", "packbits", "jpeg"):
+        write_tiff(new(), IMAGE[..., 0], compression=compression)
+
+
+def mrc(new):
+    write_mrc(new(), IMAGE.astype("i1"))
+    write_mrc(new(), IMAGE.astype(">f4"), mapc=2, mapr=3, maps=1, cella=(1, 2, 3), origin=(4, 5, 6))
+
+
+def zips(new):
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = write_n5(Path(scratch, "a"), IMAGE, chunk=8)
+        for method in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
+            with zipfile.ZipFile(path := new(), "w", method) as archive:
+                for member in sorted(folder.rglob("*")):
+                    archive.write(member, member.relative_to(scratch))
+    with zipfile.ZipFile(new(), "w") as archive, archive.open("inner.zip", "w", force_zip64=True) as inner:
+        inner.write(path.read_bytes())
+
+
 TARGETS = {
     "precomputed": precomputed,
     "segmentation": segmentation,
@@ -124,6 +154,9 @@ TARGETS = {
     "blosc2": frames,
     "n5": n5,
     "zarr": zarr_arrays,
+    "tiff": tiff,
+    "mrc": mrc,
+    "zip": zips,
 }
 
 
