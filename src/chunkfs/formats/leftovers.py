@@ -14,7 +14,7 @@ _TEMPORARY_NAMES = re.compile(
 
 
 def is_cheap_to_search(folder: Place) -> bool:
-    """Whether a few listings can be spent on looking for leftovers, as on a disk."""
+    """Whether a few listings can be spent on each array, as on a disk."""
     return folder.store.request_bytes <= 64 << 10
 
 

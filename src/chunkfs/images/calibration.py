@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from chunkfs import units
 from chunkfs.errors import OptionError
 from chunkfs.formats.nodes import Level
 from chunkfs.grid import Vector, add
-from chunkfs.images import units
 from chunkfs.images.axes import CHANNEL, TIME, axis_names, base_scale_of, origin_of, scale_of, spatial_axes, spread
 from chunkfs.images.cropping import shift_of
 from chunkfs.images.window import Window

@@ -158,4 +158,4 @@ def test_in_a_folder_it_passes_through_unless_all_formats_are_asked_for(tmp_path
 def test_without_the_extra_the_error_names_it(tmp_path, monkeypatch):
     source = write_hdf5(tmp_path / "a.h5", ARRAY)
     monkeypatch.setitem(sys.modules, "hdf5plugin", None)
-    assert "chunkfs[lab]" in invoke("info", source, code=1).err
+    assert 'pip install ".[lab]"' in invoke("info", source, code=1).err

@@ -2,6 +2,7 @@
 
 import re
 
+from chunkfs.formats.extras import require
 from chunkfs.formats.nodes import Node, Opener
 from chunkfs.storage import File, Place
 from chunkfs.storage.seekable import Seekable
@@ -20,9 +21,9 @@ def recognise(place: Place, opener: Opener) -> Node | None:
     if _has_signature(file, head):
         return _open_hdf5(file)
     if _SPIM_DATA.match(head):
-        from chunkfs.formats.hdf5 import bigdataviewer, library
+        from chunkfs.formats.hdf5 import bigdataviewer
 
-        library.require("defusedxml", "h5py", "hdf5plugin")
+        require("BigDataViewer", "defusedxml", "h5py", "hdf5plugin")
         return bigdataviewer.open_xml(file)
     return None
 
@@ -37,9 +38,9 @@ def _has_signature(file: File, head: bytes) -> bool:
 
 
 def _open_hdf5(file: File) -> Node:
-    from chunkfs.formats.hdf5 import bigdataviewer, groups, imaris, library, objects
+    from chunkfs.formats.hdf5 import bigdataviewer, groups, imaris, objects
 
-    library.require("h5py", "hdf5plugin")
+    require("HDF5", "h5py", "hdf5plugin")
     root = objects.Object.root(file)
     if imaris.is_imaris(root):
         return imaris.open_imaris(root)

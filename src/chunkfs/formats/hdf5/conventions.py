@@ -37,7 +37,7 @@ def open_level(dataset: Object, format: str, name: str) -> Level:
         name=name,
         mtime=dataset.file.stat.mtime,
         # Not at the top level, where N5 readers would take lists such as "resolution" in the wrong axis order.
-        metadata={"attributes": dataset.attributes} if dataset.attributes else {},
+        metadata=dataset.metadata,
     )
 
 

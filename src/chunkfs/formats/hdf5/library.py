@@ -13,7 +13,6 @@ import sys
 import threading
 import weakref
 from collections.abc import Hashable
-from importlib.util import find_spec
 from typing import Any
 
 from chunkfs.errors import SourceError, StoreError
@@ -24,11 +23,6 @@ from chunkfs.storage.seekable import Seekable
 _MAX_BUSY, _MAX_BUSY_PER_FILE, _MAX_IDLE = 32, 4, 6
 _CRASH = Failure("is damaged: it makes the HDF5 library crash, or run without end")
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "HDF5_PLUGIN_PRELOAD": "::"}  # no threads to fork, no stray plug-ins
-
-
-def require(*modules: str) -> None:
-    if missing := [name for name in modules if find_spec(name) is None]:
-        raise SourceError(f"reading it needs {' and '.join(missing)}; install them with: pip install 'chunkfs[lab]'")
 
 
 def ask(file: File, question: str, path: bytes, *arguments: Hashable) -> Any:

@@ -29,6 +29,14 @@ class Object(NamedTuple):
         return self.header.attributes
 
     @property
+    def where(self) -> str:
+        return f"{self.file}: {os.fsdecode(self.path)}"
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return {"attributes": self.attributes} if self.attributes else {}
+
+    @property
     def dataset(self) -> DatasetHeader:
         if not isinstance(self.header, DatasetHeader):
             raise self.error("should be a dataset, but is not")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from chunkfs.errors import SourceError
+from chunkfs.errors import SourceError, blame
 from chunkfs.formats.contiguous import ContiguousVolume, slab_shape
 from chunkfs.formats.hdf5.chunked import ChunkedVolume
 from chunkfs.formats.hdf5.objects import Object
@@ -14,10 +14,8 @@ from chunkfs.formats.volume import Volume
 
 def open_volume(dataset: Object, depth: int = 0) -> Volume:
     """`depth` counts the virtual datasets through which it was reached."""
-    try:
+    with blame(dataset.where):
         return _open(dataset, depth)
-    except SourceError as error:
-        raise error if error.where else dataset.error(error.cause) from None
 
 
 def _open(dataset: Object, depth: int) -> Volume:

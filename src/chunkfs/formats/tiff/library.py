@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from chunkfs.errors import SourceError
+from chunkfs.errors import SourceError, blame
 from chunkfs.formats.extras import lab_library
 from chunkfs.formats.tiff.chain import read_header
 from chunkfs.limits import MAX_INDEX_BYTES
@@ -29,9 +29,10 @@ def parsed(file: File, offset: int | None = None) -> Iterator[tuple[Any, list[st
     _current.complaints = complaints = list[str]()
     try:
         flags = _NEVER if offset is None else _NEVER | _ONE_PAGE
-        yield tifffile.TiffFile(stream, name=file.place.name, size=file.size, **flags), complaints
+        with blame(file):
+            yield tifffile.TiffFile(stream, name=file.place.name, size=file.size, **flags), complaints
     except SourceError as error:
-        raise stream.failure or SourceError(error.cause, error.where or file) from None
+        raise stream.failure or error from None
     except Exception as error:  # on damaged input, it may raise anything
         what = "its structure" if offset is None else f"the directory at byte {offset:,}"
         raise stream.failure or SourceError(f"{what} is damaged ({error!r})", file) from error

@@ -1,7 +1,6 @@
 """The voxel size and position of each level of an OME-Zarr image, from as much as its metadata states."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -12,14 +11,7 @@ from chunkfs.formats.nodes import Level
 from chunkfs.formats.zarr.multiscales import SPACE, Axis, axis_names
 from chunkfs.formats.zarr.transformations import Floats, Placement
 from chunkfs.grid import Vector
-
-# Lengths and times as OME-Zarr names them, and their common short forms.
-_KNOWN_UNIT = re.compile(
-    r"((yocto|zepto|atto|femto|pico|nano|micro|milli|centi|deci|hecto|kilo|mega|giga|tera|peta|exa|zetta|yotta)?"
-    r"(meter|metre|second)|angstrom|ångström|micron|inch|foot|yard|mile|parsec|minute|hour|day|pixel|voxel)s?"
-    r"|[yzafpnuµμmcdhk]?[ms]|[aåhd]|inches|in|feet|ft|yd|mi|pc|sec|min|px|vx|",
-    re.IGNORECASE,
-)
+from chunkfs.units import normalise
 
 
 def calibrate(
@@ -50,7 +42,7 @@ def calibrate(
                     f"the scale along {name} is the same on levels of different lengths, which set it instead"
                 )
                 sizes = [size if factor == 1 else 0 for size, factor in zip(sizes, factors, strict=True)]
-        if any(sizes) and name in (*SPACE, "t") and not _KNOWN_UNIT.fullmatch(unit.strip()):
+        if any(sizes) and name in (*SPACE, "t") and normalise(unit) is None:
             warnings.append(f'the unit "{unit:.60}" along {name} is unknown, so it is not shown')
         units.append(unit if any(sizes) else "")
         columns.append(_completed(sizes, factors))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from chunkfs.errors import SourceError, StoreError, UnlistableError
-from chunkfs.formats.leftovers import real_name, unfinished
+from chunkfs.formats.leftovers import is_cheap_to_search, real_name, unfinished
 from chunkfs.formats.sample import first_children
 from chunkfs.grid import Box, Cell, parse_index
 from chunkfs.storage import Child, File, Place
@@ -15,7 +15,6 @@ from chunkfs.storage import Child, File, Place
 _FEW = 32  # asking for this many names is cheaper than a listing, which may hold millions
 _BATCH = 1024
 _SAMPLED_FOLDERS = 4
-_QUICK_REQUEST_BYTES = 64 << 10  # a store whose requests cost no more can afford a few listings for each array
 
 Found = Iterator[list[Cell] | SourceError]
 
@@ -83,7 +82,7 @@ class Keys:
         return []
 
     def _is_quick_to_list(self, folder: Place) -> bool:
-        return self.rank > 0 and folder.store.request_bytes <= _QUICK_REQUEST_BYTES
+        return self.rank > 0 and is_cheap_to_search(folder)
 
     def _walk(self, walk: "_Walk", separator: str) -> Found:
         if separator == ".":

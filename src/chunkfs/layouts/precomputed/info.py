@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from chunkfs import units
 from chunkfs.errors import OptionError
 from chunkfs.grid import Vector
-from chunkfs.images import units
 from chunkfs.images.calibration import Calibration, tidy
 from chunkfs.images.image import Image
 from chunkfs.layouts.precomputed import segmentation
