@@ -8,7 +8,7 @@ from chunkfs.grid import Box
 from chunkfs.images.axes import CHANNEL, TIME
 from chunkfs.images.calibration import Numbers
 from chunkfs.images.image import Image, ImageLevel
-from chunkfs.images.units import is_length
+from chunkfs.units import is_length
 
 _NOT_SPACE = (CHANNEL, TIME, "byte", "item")
 _IN_NANO = {"p": 1e-3, "n": 1.0, "u": 1e3, "m": 1e6, "": 1e9}  # by a unit's prefix
