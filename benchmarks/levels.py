@@ -1,0 +1,116 @@
+"""Exporting a pyramid, against tensorstore's downsample driver. Run alone with `python -m benchmarks.levels`."""
+
+import argparse
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import tensorstore as ts
+from numpy.typing import NDArray
+
+from benchmarks.data import CHUNK, Volumes, image, open_store, read_whole, segmentation
+from benchmarks.races import PRECOMPUTED, Race, timed
+from support.mounts import CHUNKFS
+
+LEVELS = 4  # down to one chunk
+
+Row = tuple[str, float, str, float, str]
+
+
+@cache
+def coarsest(name: str, method: str) -> NDArray[Any]:
+    voxels = segmentation() if name == "labels" else image()
+    for _ in range(LEVELS - 1):
+        voxels = ts.downsample(ts.array(voxels), [2, 2, 2], method).read().result()
+    return voxels
+
+
+def export_command(source: Path, folder: str, method: str, compression: str) -> list[str]:
+    flags = ["--levels", str(LEVELS), "--downsample", method, "--compression", compression]
+    return [CHUNKFS, "export", str(source), f"{folder}/out", *flags]
+
+
+def export(source: Path, method: str, compression: str, folder: str) -> Callable[[], NDArray[Any]]:
+    subprocess.run(export_command(source, folder, method, compression), check=True, capture_output=True, timeout=600)
+    return partial(read_whole, "n5", f"{folder}/out/s{LEVELS - 1}")
+
+
+def downsample(source: Path, method: str, compression: str, folder: str) -> Callable[[], NDArray[Any]]:
+    """Each level from the one written before, which is tensorstore's quickest way."""
+    voxels, context = open_store(PRECOMPUTED, source), ts.Context({"file_io_sync": False})
+    layout, metadata = ts.ChunkLayout(chunk_shape=CHUNK), {"compression": {"type": compression}}
+    for level in range(LEVELS):
+        spec = {"driver": "n5", "kvstore": f"file://{folder}/s{level}/", "metadata": metadata}
+        copy = ts.open(spec, create=True, dtype=voxels.dtype, shape=voxels.shape, chunk_layout=layout, context=context)
+        copy.result().write(voxels).result()
+        voxels = ts.downsample(copy.result(), [2, 2, 2], method)
+    return partial(read_whole, "n5", f"{folder}/s{LEVELS - 1}")
+
+
+def races(volumes: Volumes) -> list[Race]:
+    def race(name: str, method: str, compression: str, target: float | None) -> Race:
+        @contextmanager
+        def scratch() -> Iterator[tuple[Path, str]]:
+            with tempfile.TemporaryDirectory(dir=volumes.folder) as folder:
+                yield volumes[name], folder
+
+        def runner(write: Callable[..., Any]) -> Callable[[], float]:
+            return timed(scratch, lambda at: write(at[0], method, compression, at[1]), partial(coarsest, name, method))
+
+        work = f"{compression} export of a pyramid of the {name}, {method}"
+        return Race(
+            f"pyramid-{name}-{method}-{compression}", work, runner(export), "tensorstore", runner(downsample), target
+        )
+
+    return [
+        race("shards", "mean", "gzip", 1.0),
+        race("shards", "mode", "gzip", 1.0),
+        race("labels", "mode", "gzip", 1.0),
+        race("shards", "mean", "raw", None),
+    ]
+
+
+def growth(volumes: Volumes) -> Iterator[Row]:
+    def measure(source: Path) -> tuple[float, float]:
+        with tempfile.TemporaryDirectory(dir=volumes.folder) as folder:
+            start, peak = time.perf_counter(), 0
+            with subprocess.Popen(export_command(source, folder, "mean", "gzip"), stderr=subprocess.DEVNULL) as process:
+                while process.poll() is None:  # a child's own peak, as `wait4` gives it, starts from its parent's
+                    words = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()
+                    peak = int(words[0]) if words else peak
+                    time.sleep(0.02)
+            seconds = time.perf_counter() - start
+            last = read_whole("n5", f"{folder}/out/s{LEVELS - 1}")[:, :, -64:]
+            assert np.array_equal(last, coarsest("shards", "mean")), "wrong voxels"
+            return seconds, peak / 1024
+
+    (small_seconds, small_peak), (seconds, peak) = measure(volumes["shards"]), measure(volumes["shards-x10"])
+    yield "export of a pyramid, ten times the size", seconds, "512^3 voxels", small_seconds, "s"
+    yield "its peak memory", peak, "512^3 voxels", small_peak, "MiB"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--data", type=Path, help="keep the volumes here between runs")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        volumes = Volumes((arguments.data or Path(scratch)).resolve())
+        volumes.folder.mkdir(parents=True, exist_ok=True)
+        for race in races(volumes):
+            pairs = [(race.ours(), race.theirs()) for _ in range(arguments.rounds)]
+            ratio, seconds = median(ours / theirs for ours, theirs in pairs), median(ours for ours, _ in pairs)
+            print(f"{race.work}: {seconds:.2f} s, {ratio:.2f} times as long as {race.peer}", flush=True)
+        for what, ours, peer, theirs, unit in growth(volumes):
+            print(f"{what}: {ours:.3g} {unit}, against {theirs:.3g} {unit} for {peer}")
+
+
+if __name__ == "__main__":
+    main()
