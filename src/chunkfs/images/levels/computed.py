@@ -53,7 +53,8 @@ class ComputedChunks(ChunkSource[Version | Deferred]):
     def __init__(self, finer: Dataset, halving: Halving, chunk_shape: Vector) -> None:
         self.finer, self.halving, self._engine = finer, halving, finer.engine
         self._below = below = finer.source if isinstance(finer.source, ComputedChunks) else None
-        definition = (_FORMAT, below.definition if below else _define(finer), halving, chunk_shape)
+        deciding = _FORMAT, below.definition if below else _define(finer), halving, chunk_shape
+        definition = digest(spell_definition(deciding)).hex()
         identity = self._engine.identity((finer.identity, halving, chunk_shape))
         self.survey: Survey = Survey(identity, finer, halving, below.survey if below else None)
         self.footprint, base = self.survey.footprint, self.survey.footprint.base
@@ -61,7 +62,6 @@ class ComputedChunks(ChunkSource[Version | Deferred]):
         fill = np.array(base.blank, finer.dtype).tobytes() if is_filled else None
         super().__init__(definition, identity, halving.coarser.stop, chunk_shape, finer.dtype, fill)
         self.is_remote = finer.is_remote
-        self._name = digest(spell_definition(definition)).hex()
         self._blank = base.blank if is_filled else 0
         self._splits_pairs = halving.splits_pairs(finer.chunk_shape)
         canvases = self.chunk_bytes * (1 + 2 * self._splits_pairs * Box.of(halving.factors).size)
@@ -175,7 +175,7 @@ class ComputedChunks(ChunkSource[Version | Deferred]):
         return voxels
 
     def _disk_key(self, cell: Cell, version: Version) -> str:
-        return f"computed {self._name} {cell} {version.digest.hex()}"
+        return f"computed {self.definition} {cell} {version.digest.hex()}"
 
     def _compute(self, box: Box, version: Version, share: _Share) -> Array:
         pieces, halving = self.survey.pieces(box), self.halving
