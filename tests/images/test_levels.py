@@ -132,6 +132,20 @@ def test_an_n5_group_keeps_its_levels_and_gets_more_after_them(tmp_path, layout)
             assert (attributes_of(tree)["scales"][2:], attributes_of(tree)["sample"]) == ([[4, 4, 4]], "fly")
 
 
+@pytest.mark.parametrize("layout", ["n5", "zarr3"])
+def test_a_computed_level_never_hides_a_damaged_one(tmp_path, layout, caplog):
+    write_n5(tmp_path / "s0", noise((16, 16, 16)))
+    (write_n5(tmp_path / "s1", noise((8, 8, 8))) / "attributes.json").write_text("{")
+    with chunkfs.open(tmp_path, levels=3, layout=layout) as tree, pytest.raises(chunkfs.SourceError):
+        tree.array("s1")
+    assert "would hide its own s1" in caplog.text
+
+
+def test_a_lone_array_keeps_its_attributes(tmp_path):
+    with chunkfs.open(write_n5(tmp_path, noise((8, 8, 8)), attributes={"sample": "fly"}), levels=2) as tree:
+        assert attributes_of(tree, "s0")["chunkfs"]["n5Attributes"]["sample"] == "fly"
+
+
 def test_channels_and_time_are_never_halved(tmp_path):
     voxels = noise((9, 8, 6, 2, 3), "uint16")
     write_zarr(tmp_path, voxels, chunk=(4, 4, 4, 2, 1), axes="xyzct")

@@ -1,5 +1,6 @@
 """From the nodes that formats yield to folders. Groups, fields and channels have the same paths in every layout."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -55,6 +56,9 @@ class Builder:
             )
             folder.warnings += node.warnings
             return folder
+        if isinstance(node, Array) and node.attributes and self.planner.options.levels:  # it would have kept them
+            metadata = {**node.level.metadata, "n5Attributes": node.attributes}
+            node = replace(node, level=replace(node.level, metadata=metadata))
         return self._pyramid(node if isinstance(node, Pyramid) else _pyramid_of([_with_id(node)]), path)
 
     def for_members_of(self, group: Group) -> "Builder":
@@ -72,7 +76,13 @@ class Builder:
 
     def _group(self, group: Group, path: str) -> FolderEntry:
         """One that holds arrays s0, s1, ... is a pyramid. Looking costs reads, so it waits until it matters."""
-        folder, options = GroupFolder(group, self, path), self.planner.options
+        options = self.planner.options
+        if options.levels and (taken := _name_in_the_way(group)):
+            planner = replace(self.planner, options=replace(options, levels=None))
+            plain = replace(self, planner=planner)._group(group, path)
+            plain.warnings += (f"gets no computed levels, because they would hide its own {taken}",)
+            return plain
+        folder = GroupFolder(group, self, path)
         if self.layout.form.native is None:
             arrays = numbered_arrays(group)
             if not arrays or arrays[0].level.format != "n5":  # only N5 has conventions that place such levels
@@ -154,6 +164,17 @@ def numbered_arrays(group: Group) -> list[Array]:
             arrays.append(_with_id(node))
     except ChunkfsError:  # that one says so when it is opened
         return arrays
+
+
+def _name_in_the_way(group: Group) -> str | None:
+    """The name of the level after an N5 group's last, if something has it, such as a level that cannot be opened."""
+    arrays = numbered_arrays(group)
+    if not arrays or arrays[0].level.format != "n5":
+        return None
+    with contextlib.suppress(ChunkfsError):
+        if group.child(f"s{len(arrays)}") is None:
+            return None
+    return f"s{len(arrays)}"
 
 
 def _pyramid_of(arrays: list[Array]) -> Pyramid:
