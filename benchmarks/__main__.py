@@ -8,10 +8,11 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
-from benchmarks import lab
+from benchmarks import lab, levels, probes
 from benchmarks.data import Volumes
-from benchmarks.probes import PROBES
 from benchmarks.races import Race, races
+
+PROBES = probes.PROBES | {"pyramid-growth": levels.growth}
 
 
 def run_race(race: Race, rounds: int) -> float:
@@ -69,7 +70,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         volumes = Volumes((arguments.data or Path(scratch)).resolve())
         volumes.folder.mkdir(parents=True, exist_ok=True)
-        every = [*races(volumes), *lab.races(volumes.folder)]
+        every = [*races(volumes), *levels.races(volumes), *lab.races(volumes.folder)]
         known = [*(race.name for race in every), *PROBES]
         if unknown := set(arguments.names) - set(known):
             parser.error(f"{min(unknown)} is not one of {', '.join(known)}")

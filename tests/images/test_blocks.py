@@ -53,14 +53,14 @@ def test_chunks_line_up_with_the_blocks_that_decode_alone(tmp_path):
         np.testing.assert_array_equal(read_tree(tree, "s0"), voxels)
 
 
-@pytest.mark.parametrize("flags", [("--block-size", "auto"), ("--levels", "auto")])
-def test_info_and_the_log_say_what_cache_a_view_needs(tmp_path, mount, flags):
+@pytest.mark.parametrize(("flags", "least"), [(("--block-size", "auto"), 512), (("--levels", "auto"), 64)])
+def test_info_and_the_log_say_what_cache_a_view_needs(tmp_path, mount, flags, least):
     source = empty(tmp_path / "in", [1024, 1024, 512], (1024, 1024, 16))
-    (need,) = re.findall(r"--cache-size (\d+)M", invoke("info", source, *flags, "--cache-size", "128M").out)
-    assert 512 < int(need) < 600
+    (need,) = re.findall(r"--cache-size (\d+)M", invoke("info", source, *flags, "--cache-size", "32M").out)
+    assert least < int(need) < 1.2 * least
     assert "--cache-size" not in invoke("info", source, *flags, "--cache-size", f"{need}M").out
-    assert "--cache-size" not in invoke("info", source, "--cache-size", "128M").out
-    assert f"--cache-size {need}M" in (mount(source, *flags, "--cache-size", "128M").parent / "log").read_text()
+    assert "--cache-size" not in invoke("info", source, "--cache-size", "32M").out
+    assert f"--cache-size {need}M" in (mount(source, *flags, "--cache-size", "32M").parent / "log").read_text()
 
 
 def test_the_cache_that_is_asked_for_decodes_each_chunk_of_a_side_view_once(tmp_path, decodes):

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import tensorstore as ts
 
 import chunkfs
 from chunkfs.engine.clients import client
@@ -181,6 +182,17 @@ def test_a_coarse_chunk_leaves_the_cache_to_others(tmp_path, decodes):
         tree.read_bytes("s2/0/0/0")
         tree.read_bytes("s0/0/0/0")
     assert len(decodes) == 64
+
+
+@pytest.mark.parametrize(("thickness", "crop"), [(1, None), (2, None), (3, "2:,:,4:")])
+def test_slabs_are_decoded_once_with_a_cache_for_a_quarter_of_them(tmp_path, decodes, thickness, crop):
+    voxels = noise((1024, 520, 32))
+    write_n5(tmp_path, voxels, chunk=(1024, 520, thickness), compression="blosc")
+    with chunkfs.open(tmp_path, levels=3, block_size=64, cache_size="4M", crop=crop, threads=1) as tree:
+        found = tree.array("s1")[...]
+    voxels = voxels[2:, :, 4:] if crop else voxels
+    np.testing.assert_array_equal(found, ts.downsample(ts.array(voxels), [2, 2, 2], "mean").read().result())
+    assert crop or len(decodes) == 32 // thickness
 
 
 def test_info_shows_which_levels_are_computed(source):

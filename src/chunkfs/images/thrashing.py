@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator
 
 from chunkfs.images.dataset import Dataset
@@ -14,14 +15,22 @@ _BOOKKEEPING_BYTES = 2000  # beside each cached chunk: its own entry, and those 
 
 
 def cache_warnings(image: Image) -> Iterator[str]:
-    sources = [level.dataset.source for level in image.levels]
-    datasets = [level.dataset for level in image.levels] + [s.finer for s in sources if isinstance(s, ComputedChunks)]
-    need, times = max(_need(dataset, image.finest.calibration.space) for dataset in datasets)
+    need, times = max(_level_need(level.dataset, level.calibration.space) for level in image.levels)
     if need > image.finest.dataset.engine.cache.capacity:
         yield (
             f"a plane of chunks draws on more source chunks than the cache holds, so a viewer may decode each up to "
             f"{times:,} times; pass --cache-size {math.ceil(need / 2**20)}M or more"
         )
+
+
+def _level_need(dataset: Dataset, space: tuple[int, ...]) -> tuple[int, int]:
+    if not isinstance(source := dataset.source, ComputedChunks):
+        return _need(dataset, space)
+    if not source.halves_slabs:
+        return _need(source.finer, space)
+    factors = source.halving.factors
+    need, times = _need(source.finer.with_chunks(tuple(map(operator.mul, source.chunk_shape, factors))), space)
+    return need // math.prod(factors), times
 
 
 def _need(dataset: Dataset, space: tuple[int, ...]) -> tuple[int, int]:

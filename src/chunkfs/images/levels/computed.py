@@ -64,6 +64,11 @@ class ComputedChunks(ChunkSource[Version | Deferred]):
         self.is_remote = finer.is_remote
         self._blank = base.blank if is_filled else 0
         self._splits_pairs = halving.splits_pairs(finer.chunk_shape)
+        # A stored chunk that several of ours draw on is halved once, and then takes an eighth of the room in the cache.
+        is_wider = any(
+            side > own * by for side, own, by in zip(finer.chunk_shape, chunk_shape, halving.factors, strict=True)
+        )
+        self.halves_slabs = below is None and is_wider and not self._splits_pairs
         canvases = self.chunk_bytes * (1 + 2 * self._splits_pairs * Box.of(halving.factors).size)
         self._bytes_per_thread: int = canvases + (
             below._bytes_per_thread if below else 3 * finer.chunk_bytes + finer.source.working_bytes(1)
@@ -186,6 +191,8 @@ class ComputedChunks(ChunkSource[Version | Deferred]):
 
         def load(piece: Piece) -> Array:
             client.check()
+            if self.halves_slabs:
+                return self._halved_part(piece)
             voxels = self._below._part(piece, each) if self._below else self._stored_part(piece)
             return voxels if self._splits_pairs else halving.apply(voxels, piece.box)
 
@@ -202,6 +209,17 @@ class ComputedChunks(ChunkSource[Version | Deferred]):
         box = cell_box(cell, finer.chunk_shape, finer.shape)
         is_shared = part != box.intersect(self.halving.finer) or finer.key(cell, stored) in self._engine.cache
         return (finer.load if is_shared else finer.build)(cell, stored)[part.slices(box.start)]
+
+    def _halved_part(self, piece: Piece) -> Array:
+        finer, halving, (cell, part, version, stored) = self.finer, self.halving, piece
+        box = cell_box(cell, finer.chunk_shape, finer.shape)
+        real = box.intersect(halving.finer)
+
+        def halve() -> Array:
+            return halving.apply(finer.build(cell, stored)[real.slices(box.start)], real).astype(self.dtype, order="F")
+
+        halved = self._engine.cache.get((self.identity, "halved", cell, version), halve)
+        return halved[halving.above(part).slices(halving.above(real).start)]
 
     def _stored_name(self, box: Box) -> object:
         return next((self.footprint.base.source.where(found) for _, found in self.footprint.sample(box, 1)), None)

@@ -1,8 +1,9 @@
 """Which levels --levels adds to an image."""
 
+import math
 from dataclasses import replace
 
-from chunkfs.grid import Box
+from chunkfs.grid import Box, Vector
 from chunkfs.images.blocks import suits_a_viewer, viewer_chunk_shape
 from chunkfs.images.components import Component
 from chunkfs.images.dataset import Dataset
@@ -13,6 +14,7 @@ from chunkfs.images.window import Window
 from chunkfs.options import ViewOptions
 
 _MOST_LEVELS = 64
+_LEAST_SLAB_BYTES, _MOST_SLAB_BYTES = 512 << 10, 64 << 20
 
 
 def with_computed_levels(image: Image, options: ViewOptions, form: Form) -> Image:
@@ -43,13 +45,23 @@ def _fits_one_chunk(level: ImageLevel, is_block_given: bool) -> bool:
     return all(shape[axis] <= chunk[axis] * 5 // 4 for chunk in chunks for axis in level.calibration.space)
 
 
+def _slab_shape(stored: Dataset, halving: Halving, chunk_shape: Vector) -> Vector | None:
+    """That of the source's own chunks, made even, if they are large and several coarser chunks draw on each."""
+    shape = tuple(map(math.lcm, stored.window.source_chunk_shape, halving.factors))
+    is_wider = any(side > own * by for side, own, by in zip(shape, chunk_shape, halving.factors, strict=True))
+    is_large = _LEAST_SLAB_BYTES <= math.prod(shape) * stored.dtype.itemsize <= _MOST_SLAB_BYTES
+    return shape if is_wider and is_large and not halving.splits_pairs(shape) else None
+
+
 def _coarser(level: ImageLevel, method: str, is_block_given: bool, form: Form) -> ImageLevel:
     finer, halving = level.dataset, Halving.of(_real(level), level.calibration, method)
     calibration, chunk_shape = halving.calibrate(level.calibration), finer.chunk_shape
     if not (is_block_given or suits_a_viewer(chunk_shape, finer.shape, level.calibration)):
         chunk_shape = viewer_chunk_shape(chunk_shape, halving.coarser.stop, calibration)
-        if finer.source.is_stored:  # slabs are read in pieces that make one chunk each, and small blocks many at a time
+        if finer.source.is_stored:  # strips and small blocks are read many at a time
             finer = finer.with_chunks(tuple(side * by for side, by in zip(chunk_shape, halving.factors, strict=True)))
+    if finer.source.is_stored and (slab := _slab_shape(level.dataset, halving, chunk_shape)):
+        finer = finer.with_chunks(slab)
     source, rank = ComputedChunks(finer, halving, chunk_shape), len(chunk_shape)
     whole = Component(finer.dtype, (), finer.dtype)
     window = Window(source, whole, tuple(range(rank)), halving.coarser, (0,) * rank, chunk_shape)

@@ -84,7 +84,8 @@ class Survey:
             return None
 
         client.check()
-        cells = fine.cells(finer.chunk_shape).points()
+        # Layer by layer, since neighbours in a layer share the source's slabs.
+        cells = sorted(fine.cells(finer.chunk_shape).points(), key=lambda cell: cell[::-1])
         # Threads at every depth would multiply, so only the last steps hide a server's latency.
         is_shallow = self.footprint.cells(box).size <= FEW**2
         return list(filter(None, finer.source.map(for_this_client(piece), cells) if is_shallow else map(piece, cells)))
