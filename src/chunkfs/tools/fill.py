@@ -12,7 +12,7 @@ from chunkfs.engine.fingerprint import spell_versions
 from chunkfs.errors import ChunkfsError, OptionError, SourceChangedError, SourceError
 from chunkfs.grid import Cell
 from chunkfs.images.dataset import Dataset
-from chunkfs.images.levels.versions import Deferred, Version
+from chunkfs.images.levels.survey import Deferred, Version
 from chunkfs.tools.contents import listed_file, pieces, plain_files
 from chunkfs.tools.progress import Progress
 from chunkfs.tools.tasks import open_workers, pack, run

@@ -57,8 +57,8 @@ class Builder:
             folder.warnings += node.warnings
             return folder
         if isinstance(node, Array) and node.attributes and self.planner.options.levels:  # it would have kept them
-            metadata = {**node.level.metadata, "n5Attributes": node.attributes}
-            node = replace(node, level=replace(node.level, metadata=metadata))
+            level = replace(node.level, metadata={**node.level.metadata, "n5Attributes": node.attributes})
+            return self._pyramid(_pyramid_of([_with_id(replace(node, level=level))]), path)
         return self._pyramid(node if isinstance(node, Pyramid) else _pyramid_of([_with_id(node)]), path)
 
     def for_members_of(self, group: Group) -> "Builder":
