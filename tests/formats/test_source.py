@@ -3,13 +3,19 @@
 import errno
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 import tifffile
 from numpy.testing import assert_array_equal
 
 import chunkfs
+from chunkfs.cache import Cache
+from chunkfs.formats.source import Source
+from chunkfs.options import AccessOptions, TreeSpec
 from chunkfs.patterns import split_pattern
+from chunkfs.tools.export.inventory import signature_of
+from chunkfs.tree import Tree
 from support.commands import invoke
 from support.mounts import errno_of_reading, eventually
 from support.n5 import write_n5
@@ -144,6 +150,27 @@ def test_z_never_shifts_under_a_live_mount(tmp_path, mount):
     assert errno_of_reading(column / "0") in (errno.EIO, errno.ESTALE)
     for z in (1, 2, 3):
         assert eventually((column / str(z)).read_bytes)[16:] == ARRAY[..., z + 1].astype(">u2").tobytes("F")
+
+
+@pytest.mark.parametrize("pattern", ["**/*.tif", "*/*.tif"])
+def test_a_pattern_skips_its_own_mount_point(tmp_path, pattern):
+    write_slices(tmp_path / "scan", ARRAY)
+    (tmp_path / "mount").mkdir()
+    source = Source(f"{tmp_path}/{pattern}", Cache(1 << 20), AccessOptions(mountpoint=str(tmp_path / "mount")))
+    assert source.open().levels[0].volume.shape == ARRAY.shape
+
+
+def test_workers_that_match_other_slices_disagree_on_the_signature_of_an_export(tmp_path):
+    def signature():
+        tree = Tree(TreeSpec.of(tmp_path / "*.tif"))
+        with closing(tree):
+            return signature_of(tree.folder("s0").stored)
+
+    write_slices(tmp_path, ARRAY)
+    before = signature()
+    assert signature() == before
+    (tmp_path / "z0.tif").rename(tmp_path / "z12.tif")  # the shape stays as it was
+    assert signature() != before
 
 
 def test_calibration_comes_from_the_first_slice(tmp_path):

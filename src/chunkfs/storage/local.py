@@ -19,6 +19,10 @@ _PARTS_OF_A_SET = (
 )  # fmt: skip
 
 
+class OwnMountError(StoreError):
+    """A path leads into the mount that this process serves."""
+
+
 class LocalStore(Store):
     """The local filesystem, seen from the source at the real path `root`.
 
@@ -128,7 +132,7 @@ class LocalStore(Store):
         while pending:
             step = os.path.normpath(os.path.join(path, pending.pop()))
             if step == self._mountpoint:
-                raise StoreError("leads into the mount itself", key)
+                raise OwnMountError("leads into the mount itself", key)
             try:
                 target = os.readlink(step)
             except OSError:

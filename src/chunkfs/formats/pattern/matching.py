@@ -8,6 +8,7 @@ from functools import lru_cache
 from chunkfs.errors import SourceError, UnlistableError
 from chunkfs.patterns import has_wildcard
 from chunkfs.storage import Place
+from chunkfs.storage.local import OwnMountError
 
 MAX_FILES = 1 << 20
 _DEEPEST = 64
@@ -45,7 +46,10 @@ def _complete(steps: tuple[str, ...]) -> tuple[str, ...]:
 def _walk(folder: Place, prefix: str, steps: tuple[str, ...]) -> Iterator[str]:
     if prefix.count("/") > _DEEPEST:
         raise SourceError(f"lies more than {_DEEPEST} folders deep", folder)
-    children = list(folder.list())
+    try:
+        children = list(folder.list())
+    except OwnMountError:  # which holds none of the user's slices
+        return
     is_deep = steps[0] == "**"
     step, *rest = steps[is_deep:]
     matches = _matcher(step)
