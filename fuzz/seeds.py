@@ -126,7 +126,7 @@ def tiff(new):
     write_tiff(new(), IMAGE, ome=True, metadata={"axes": "ZYX", "PhysicalSizeX": 2})
     write_tiff(new(), IMAGE, volumetric=True, tile=(2, 16, 16), compression="zlib")
     write_tiff(new(), IMAGE.astype("f4"), compression="zstd", predictor=True)
-    for compression in ("lzw", "packbits", "jpeg"):
+    for compression in ("lzw", "packbits", "jpeg", "png"):
         write_tiff(new(), IMAGE[..., 0], compression=compression)
 
 

@@ -25,14 +25,16 @@ _PASSES = {
 
 
 def sound_copy(data: bytes) -> bytes:
-    """The same pixels, uncompressed, or ValueError. The caller has checked their number, type and 8 or 16 bits."""
+    """The same pixels, uncompressed, or ValueError. The caller has checked their number and colour type."""
     chunks = _critical_chunks(data)
     header, palette = chunks[b"IHDR"], chunks[b"PLTE"]
     if len(header) != 13:
         raise ValueError("its header has the wrong length")
     width, height, bits, colour_type, compression, filtering, interlace = struct.unpack(">II5B", header)
-    if compression or filtering or interlace not in _PASSES or max(width, height) > _LONGEST_SIDE:
-        raise ValueError(f"its header names an unknown method, or a side of more than {_LONGEST_SIDE:,} pixels")
+    if compression or filtering or interlace not in _PASSES or bits not in (8, 16):
+        raise ValueError("its header names a method or a depth that is not supported")
+    if not width * height or max(width, height) > _LONGEST_SIDE:
+        raise ValueError(f"its sides must have from 1 to {_LONGEST_SIDE:,} pixels")
     if colour_type == _PALETTE and (bits != 8 or len(palette) not in range(3, 769, 3)):
         raise ValueError("its palette is not valid")
 

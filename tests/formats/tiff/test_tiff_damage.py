@@ -103,7 +103,7 @@ def test_a_bad_page_fails_alone(tmp_path, tag, value, cause):
             tree.array("s0")[..., 2]
 
 
-@pytest.mark.parametrize("compression", ["zlib", "lzw", "zstd", "packbits", "jpeg", "webp", "jpeg2000"])
+@pytest.mark.parametrize("compression", ["zlib", "lzw", "zstd", "packbits", "jpeg", "webp", "jpeg2000", "png"])
 def test_a_segment_that_is_cut_short_is_not_padded(tmp_path, compression):
     tifffile.imwrite(path := tmp_path / "a.tif", noise((32, 32, 3)), compression=compression)
     with tifffile.TiffFile(path) as file:
@@ -112,7 +112,7 @@ def test_a_segment_that_is_cut_short_is_not_padded(tmp_path, compression):
         read(set_tag(path, "StripByteCounts", count * 3 // 4))
 
 
-@pytest.mark.parametrize("compression", ["zlib", "zstd", "jpeg", "webp", "jpeg2000"])
+@pytest.mark.parametrize("compression", ["zlib", "zstd", "jpeg", "webp", "jpeg2000", "png"])
 def test_a_segment_cannot_expand_beyond_its_size(tmp_path, compression):
     array = labels((512, 512, 3), "u1", side=256)
     tifffile.imwrite(path := tmp_path / "a.tif", array, compression=compression, rowsperstrip=512, metadata=None)

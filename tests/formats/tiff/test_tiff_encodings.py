@@ -37,7 +37,7 @@ def test_any_layout_and_lossless_codec(
     assert_array_equal(read(path, **view), array)
 
 
-@pytest.mark.parametrize("compression", ["jpeg", "webp", "jpeg2000"])
+@pytest.mark.parametrize("compression", ["jpeg", "webp", "jpeg2000", "png"])
 @pytest.mark.parametrize("segments", [{"tile": (32, 16)}, {"rowsperstrip": 16}])
 def test_picture_codecs(tmp_path, compression, segments):
     tifffile.imwrite(path := tmp_path / "a.tif", noise((45, 37, 3)), compression=compression, **segments)
@@ -151,7 +151,7 @@ def test_a_plane_of_several_gibibytes_is_read_by_range(tmp_path):
     [
         ("Compression", 6, "compression OJPEG"),
         ("Compression", 34887, "compression LERC"),
-        ("Compression", 34933, "compression PNG"),
+        ("Compression", 50002, "compression JPEGXL"),
         ("Compression", 999, "compression 999"),
         ("BitsPerSample", 24, "24 bits"),
         ("PhotometricInterpretation", 6, "subsampled YCbCr"),

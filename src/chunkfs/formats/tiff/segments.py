@@ -9,16 +9,17 @@ from numpy.typing import NDArray
 
 from chunkfs.codecs import Bytes
 from chunkfs.codecs.compression import decompress
+from chunkfs.codecs.images import decode_png
 from chunkfs.errors import SourceError
 from chunkfs.grid import Vector
 
-# By the value of the Compression tag. PNG is left out: on damaged data, its decoder frees the buffer that we give it.
+# By the value of the Compression tag.
 COMPRESSIONS = {
     1: "raw", 2: "ccittrle", 3: "ccittfax3", 4: "ccittfax4", 5: "lzw", 7: "jpeg", 8: "zlib", 32773: "packbits",
     32946: "zlib", 33003: "jpeg2k", 33004: "jpeg2k", 33005: "jpeg2k", 34712: "jpeg2k", 34925: "xz", 34926: "zstd",
-    34927: "webp", 50000: "zstd", 50001: "webp", 50013: "zlib",
+    34927: "webp", 34933: "png", 50000: "zstd", 50001: "webp", 50013: "zlib",
 }  # fmt: skip
-IMAGE_CODECS = frozenset({"jpeg", "jpeg2k", "webp"})
+IMAGE_CODECS = frozenset({"jpeg", "jpeg2k", "png", "webp"})
 NO_PREDICTOR, DIFFERENCES, FLOAT_DIFFERENCES = 1, 2, 3
 
 _JPEG_END = b"\xff\xd9"
@@ -103,9 +104,15 @@ def _decode_image(encoding: Encoding, data: Bytes, stored: Vector, needed: Vecto
         x, y, channels = struct.unpack_from(">8x2I24xH", data, data.index(_JPEG_2000_START))
         if x > width or y > height or channels != stored[3]:
             raise ValueError(f"it claims {x:,} x {y:,} pixels of {channels} sample(s)")
-    room = bytearray(width * height * stored[3] * encoding.dtype.itemsize)
-    decode = getattr(imagecodecs, "jpeg8_decode" if codec == "jpeg" else f"{codec}_decode")
-    image: NDArray[Any] = decode(data, out=room, **dict(encoding.options))
+    if codec == "png":
+        x, y = struct.unpack_from(">16x2I", data)
+        if x > width or y > height:
+            raise ValueError(f"it claims {x:,} x {y:,} pixels")
+        image = decode_png(data, x * y, stored[3], encoding.dtype)
+    else:
+        room = bytearray(width * height * stored[3] * encoding.dtype.itemsize)
+        decode = getattr(imagecodecs, "jpeg8_decode" if codec == "jpeg" else f"{codec}_decode")
+        image = decode(data, out=room, **dict(encoding.options))
 
     image = image.reshape(1, *image.shape[:2], math.prod(image.shape[2:])).transpose(2, 1, 0, 3)
     is_large_enough = all(found >= size for found, size in zip(image.shape, needed, strict=True))
