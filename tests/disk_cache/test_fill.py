@@ -68,6 +68,14 @@ def test_after_a_fill_nothing_is_fetched(tmp_path, faulty, folder, sharding):
     assert not bytes_sent(faulty)
 
 
+def test_a_bucket_is_filled_also_where_an_array_passes_through(tmp_path, s3, folder):
+    write_n5(tmp_path / "em", VOXELS.astype("uint8"), chunk=32)  # so that a file is one page
+    write_n5(tmp_path / "multiset", VOXELS.astype("uint8"), chunk=32, attributes={"isLabelMultiset": True})
+    assert "Kept 4 remote chunks" in fill(f"s3://{s3.bucket(tmp_path)}", folder, "--endpoint", s3.endpoint).out
+    kept = {path.read_bytes()[16:] for path in entries_in(folder)}
+    assert kept >= {path.read_bytes() for path in tmp_path.glob("*/?/0/0")}
+
+
 def test_a_path_and_a_crop_limit_it(tmp_path, faulty, folder):
     write_precomputed(tmp_path, VOXELS)
     write_precomputed(tmp_path, VOXELS[::2, ::2, ::2], resolution=(16, 16, 16))

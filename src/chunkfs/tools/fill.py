@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from chunkfs.disk_cache import DiskCache
 from chunkfs.engine.chunks import ChunkSource, Found
@@ -17,6 +17,8 @@ from chunkfs.tools.contents import listed_file, pieces, plain_files
 from chunkfs.tools.progress import Progress
 from chunkfs.tools.tasks import open_workers, pack, run
 from chunkfs.tree import Tree, tidy
+
+T = TypeVar("T")
 
 _FILE_BYTES = 64 << 10  # what a plain file counts for, since asking for its size would cost a request
 
@@ -135,16 +137,17 @@ def _dataset(tree: Tree, path: str, level: int) -> Dataset:
 
 
 def _tasks(tree: Tree, part: _Part, task_bytes: int) -> Iterator[_Task | SourceError]:
-    batches: Iterator[Any]  # of paths, or of cells
+    def packed(batches: Iterator[list[T] | SourceError], size: int) -> Iterator[_Task | SourceError]:
+        for items in pack(batches, size, task_bytes):
+            yield items if isinstance(items, SourceError) else _Task(part, items, len(items) * size)
+
     try:
         if part.level is None:
             folder = tree.folder(part.path)
-            batches, size = plain_files(folder, folder.documents), _FILE_BYTES
+            yield from packed(plain_files(folder, folder.documents), _FILE_BYTES)
         else:
             dataset = _dataset(tree, part.path, part.level)
-            batches, size = dataset.scan_sources(), dataset.source.chunk_bytes
-        for items in pack(batches, size, task_bytes):
-            yield items if isinstance(items, SourceError) else _Task(part, items, len(items) * size)
+            yield from packed(dataset.scan_sources(), dataset.source.chunk_bytes)
     except SourceError as error:
         yield error
 
