@@ -33,7 +33,7 @@ def written(folder):
     return {path: path.stat().st_ino for path in entries_in(folder)}
 
 
-@pytest.mark.parametrize("layout", ["n5", "zarr3"])
+@pytest.mark.parametrize("layout", ["n5", "zarr3", "precomputed", "tiff"])
 def test_after_a_fill_nothing_is_computed_again(tmp_path, folder, layout):
     write_precomputed(tmp_path, VOXELS, chunk=(8, 8, 8))
     assert fill(tmp_path, folder, *NEAREST).out == f"Kept 18 computed chunks in {folder}.\n"

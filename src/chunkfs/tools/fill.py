@@ -12,7 +12,6 @@ from chunkfs.engine.fingerprint import spell_versions
 from chunkfs.errors import ChunkfsError, OptionError, SourceChangedError, SourceError
 from chunkfs.grid import Cell
 from chunkfs.images.dataset import Dataset
-from chunkfs.images.levels.survey import Deferred, Version
 from chunkfs.tools.contents import listed_file, pieces, plain_files
 from chunkfs.tools.progress import Progress
 from chunkfs.tools.tasks import open_workers, pack, run
@@ -174,7 +173,7 @@ def _read_file(tree: Tree, folder: str, name: str) -> bool | str:
         entry = listed_file(tree.folder(folder), name)
         for _ in pieces(entry):
             pass
-        return _is_lasting(entry.open().stamp)
+        return spell_versions(entry.open().stamp) is not None
     except SourceError as error:
         return str(error)
 
@@ -201,12 +200,7 @@ def _read_chunks(dataset: Dataset, cells: list[Cell]) -> list[bool | str]:
             try:
                 if position in unread:
                     source.read(*chunk)
-                results.append(_is_lasting(chunk[1]))
+                results.append(spell_versions(chunk[1]) is not None)
             except SourceError as error:
                 results.append(str(error))
     return results
-
-
-def _is_lasting(version: object) -> bool:
-    exact = version.exact() if isinstance(version, Deferred) else version
-    return exact.is_lasting if isinstance(exact, Version) else spell_versions(exact) is not None
