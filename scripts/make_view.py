@@ -1,10 +1,9 @@
 """Make docs/images/view.png: `chunkfs view` of a generated volume and its labels, in headless Chromium.
 
-Run it with the development environment's Python. Give a folder to keep the volumes there.
+Run it with the development environment's Python.
 """
 
 import io
-import sys
 import tempfile
 from pathlib import Path
 
@@ -42,7 +41,7 @@ def write_volumes(folder):
 
 def main():
     with tempfile.TemporaryDirectory() as temporary, chromium() as browser:
-        with viewing(*write_volumes(Path([*sys.argv[1:], temporary][0]))) as served:
+        with viewing(*write_volumes(Path(temporary))) as served:
             resize(browser, 880, 600)
             browser.get(served.link)
             wait_until_drawn(browser)
