@@ -119,7 +119,8 @@ class Group(ABC):
 
     format: str | None = None  # None for a plain folder, which is no container
     mtime: float = 0.0
-    attributes: Mapping[str, Any] | None = None  # None: the group has no attributes.json
+    attributes: Mapping[str, Any] | None = None  # those that have a meaning in N5
+    metadata: Mapping[str, Any] | None = None  # has no N5 meaning; unless None, shown with the format under "chunkfs"
     warnings: tuple[str, ...] = ()
     holds_only_files: bool = False  # so whoever looks for arrays need not list it
     is_unconfirmed: bool = False  # the store cannot tell whether it exists, so only what is found below it counts

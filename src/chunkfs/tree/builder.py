@@ -214,8 +214,10 @@ class GroupFolder(FolderEntry):
         if arrays and arrays[0].level.format != "n5" and self._planner.options.levels:
             return None  # nothing places them as levels, so each becomes a pyramid of its own
         try:
-            max_id = _max_id(self._group.attributes)
-            return self._planner.own_pyramid(arrays, self._group.attributes, max_id) if arrays else None
+            if not arrays:
+                return None
+            [attributes] = self._builder.layout.group(self._group).values()  # a native layout has one document
+            return self._planner.own_pyramid(arrays, attributes, _max_id(self._group.attributes))
         except ChunkfsError:  # the level at fault says so when it is opened
             return None
 

@@ -67,8 +67,7 @@ class _StoreGroup(Group):
                 vlmeta = read_contents(_frame_file(place)).metadata.get("vlmeta")
         except SourceError as error:
             self.warnings += (f"the group's attributes are left out: {error}",)
-        # Not at the top level, where a name such as "dimensions" would mean something to N5 readers.
-        self.attributes = {"chunkfs": {"format": self.format, **({"vlmeta": vlmeta} if vlmeta else {})}}
+        self.metadata = {"vlmeta": vlmeta} if vlmeta else {}
 
     def children(self) -> Iterable[Child]:
         files, embedded = self._path.files, self._path.embedded

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from chunkfs.errors import SourceError, StoreError, blame
 from chunkfs.formats.hdf5 import spimdata
 from chunkfs.formats.hdf5.conventions import numbers, open_level
-from chunkfs.formats.hdf5.groups import provenance
 from chunkfs.formats.hdf5.objects import Object, find_file
 from chunkfs.formats.hdf5.records import DatasetHeader, External, Virtual
 from chunkfs.formats.hdf5.spimdata import Numbers, Setup, SpimData
@@ -84,7 +83,7 @@ class _Root(Group):
 
     def __init__(self, views: _Views) -> None:
         self.mtime = views.root.file.stat.mtime
-        self.attributes = provenance(FORMAT, views.root)
+        self.metadata = views.root.metadata
         self._views = views
 
     def children(self) -> Iterable[Child]:
@@ -107,8 +106,8 @@ class _Setup(Group):
         self.attributes = {
             "dataType": self._data_type(),
             "downsamplingFactors": [[int(by) if by.is_integer() else by for by in row] for row in self._factors],
-            **provenance(FORMAT, self._group),
         }
+        self.metadata = self._group.metadata
 
     def children(self) -> Iterable[Child]:
         views = self._views

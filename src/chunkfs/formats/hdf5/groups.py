@@ -3,7 +3,6 @@
 import hashlib
 import os
 from collections.abc import Iterable
-from typing import Any
 
 from chunkfs.formats.folder import natural_order
 from chunkfs.formats.hdf5.conventions import open_array
@@ -20,7 +19,7 @@ class HDF5Group(Group):
 
     def __init__(self, group: Object, above: tuple[Object, ...] = ()) -> None:
         self.mtime = group.file.stat.mtime
-        self.attributes = provenance("hdf5", group)
+        self.metadata = group.metadata
         self._group = group
         self._lineage = (*above, group)
 
@@ -46,11 +45,6 @@ class HDF5Group(Group):
         if "%" not in name:
             return None
         return next((stored for stored in self._group.names() if _folder_name(stored) == name), None)
-
-
-def provenance(format: str, group: Object) -> dict[str, Any]:
-    """Not at the top level, where "dimensions" would make N5 readers take the group for a dataset."""
-    return {"chunkfs": {"format": format, **({"attributes": group.attributes} if group.attributes else {})}}
 
 
 def _can_be_folder(name: str) -> bool:

@@ -20,16 +20,8 @@ _MAX_SERIES = 10_000
 
 class ZarrGroup(Folder):
     def __init__(self, group: Document, opener: Opener, warnings: tuple[str, ...] = ()) -> None:
-        # Not at the top level, where "dimensions" would make N5 readers take the group for a dataset.
-        kept = {"attributes": group.attributes} if group.attributes else {}
-        super().__init__(
-            group.place,
-            opener,
-            format=group.format,
-            attributes={"chunkfs": {"format": group.format, **kept}},
-            hidden=METADATA_FILES,
-            mtime=group.file.stat.mtime,
-        )
+        super().__init__(group.place, opener, format=group.format, hidden=METADATA_FILES, mtime=group.file.stat.mtime)
+        self.metadata = {"attributes": group.attributes} if group.attributes else {}
         self.warnings = warnings
         if member(group.ome, "scene", "coordinateTransformations"):
             self.warnings += (f'{group.place}: the transformations in "scene" are not applied to its images',)

@@ -24,7 +24,11 @@ class N5Layout(Layout):
 
     def group(self, group: Group | None) -> Documents:
         """Even a plain folder has attributes, or zarr would not list it."""
-        return _documents({} if group is None else group.attributes or {})
+        attributes = {} if group is None else dict(group.attributes or {})
+        if group is not None and group.metadata is not None:
+            # Not at the top level, where "dimensions" would make readers take the group for a dataset.
+            attributes["chunkfs"] = {"format": group.format, **group.metadata}
+        return _documents(attributes)
 
     def opaque_array(self, group: Group) -> Documents:
         return self.group(group)

@@ -32,13 +32,13 @@ def array_attributes(image: Image, level: ImageLevel, *, keeps_own: bool) -> Att
 
 
 def group_attributes(group: Group, ome_version: str) -> Attributes:
-    attributes: dict[str, Any] = dict(group.attributes or {})
-    ours: Attributes = dict(attributes.pop("chunkfs", {})) if group.format != "n5" else {"format": "n5"}
+    is_described = group.metadata is not None or group.format == "n5"
+    ours: Attributes = {"format": group.format, **(group.metadata or {})} if is_described else {}
     own = ours.pop("attributes", {}) if str(group.format).startswith("zarr") else {}
     stated = own | (own["ome"] if isinstance(own.get("ome"), dict) else {})
     members = {name: _unstamped(stated[name]) for name in _OME_GROUP_MEMBERS if name in stated}
-    if attributes:
-        ours["n5Attributes"] = attributes
+    if group.attributes:
+        ours["n5Attributes"] = dict(group.attributes)
     if outdated := {name: own[name] for name in _ABOUT_IMAGES if name in own and not members}:
         ours["attributes"] = outdated
     others = {name: value for name, value in own.items() if name not in (*_OME_GROUP_MEMBERS, *_ABOUT_IMAGES)}
