@@ -12,7 +12,7 @@ from benchmarks import lab, levels, probes
 from benchmarks.data import Volumes
 from benchmarks.races import Race, races
 
-PROBES = probes.PROBES | {"pyramid-growth": levels.growth}
+PROBES = probes.PROBES | lab.PROBES | {"pyramid-growth": levels.growth}
 
 
 def run_race(race: Race, rounds: int) -> float:

@@ -1,16 +1,12 @@
-"""TIFF and HDF5 against their own libraries. Runs alone as `python -m benchmarks.lab`, with tests/ on the path."""
+"""TIFF and HDF5 against their own libraries."""
 
-import argparse
 import json
 import subprocess
 import sys
-import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import h5py
@@ -19,14 +15,13 @@ import tifffile
 
 import chunkfs
 from benchmarks import mounts
-from benchmarks.data import image, read_whole
+from benchmarks.data import Volumes, image, read_whole
+from benchmarks.probes import Row
 from benchmarks.races import Race, read_file, timed
 
 SLICES = 10_000
 SPARSE_SHAPE = (6400, 4096, 4096)  # 100 GiB of bytes, z first
 FIRST_VOXEL_SECONDS, MEMORY_MIB = 1.5, 320
-
-Row = tuple[str, float, str, float, str]  # as in probes.py
 
 # In a process of its own, so that start-up and peak memory are the API's alone.
 _THROUGH_THE_API = """
@@ -85,8 +80,8 @@ def races(folder: Path) -> Iterator[Race]:
         yield Race(f"{name}-mount", f"{title}, whole, through a mount", mounted, peer, theirs, target)
         yield Race(f"{name}-api", f"{title}, whole, through the API", direct, peer, theirs, target)
 
-    yield from both("tiff", "deflate TIFF", _write_tiff, "s0", "tifffile", lambda path: tifffile.imread(path).T, 1.5)
-    yield from both("hdf5", "gzip HDF5", _write_hdf5, "em", "h5py", _read_hdf5, 1.0)
+    yield from both("tiff", "Deflate TIFF", _write_tiff, "s0", "tifffile", lambda path: tifffile.imread(path).T, 1.5)
+    yield from both("hdf5", "Gzip HDF5", _write_hdf5, "em", "h5py", _read_hdf5, 1.0)
 
 
 def _first_voxel(title: str, source: Path, dataset: str, depth: int, step: int) -> Iterator[Row]:
@@ -105,9 +100,9 @@ def _first_voxel(title: str, source: Path, dataset: str, depth: int, step: int) 
     first, at, memory = json.loads(subprocess.check_output(command, timeout=600))
     assert first == expected
     for way, seconds, peak in [*results, ("the API", at - start, memory)]:
-        yield f"command to first voxel, {title}, through {way}", seconds, "the target", FIRST_VOXEL_SECONDS, "s"
+        yield f"Command to first voxel, {title}, through {way}", seconds, "the target", FIRST_VOXEL_SECONDS, "s"
         yield (
-            f"peak memory of a sweep with a cache of 64M, {title}, through {way}",
+            f"Peak memory of a sweep with a cache of 64M, {title}, through {way}",
             peak,
             "the limit",
             MEMORY_MIB,
@@ -115,45 +110,15 @@ def _first_voxel(title: str, source: Path, dataset: str, depth: int, step: int) 
         )
 
 
-def slices(folder: Path) -> Iterator[Row]:
-    return _first_voxel(f"{SLICES:,} slices", _once(folder / "slices", _write_slices) / "*.tif", "s0", SLICES, 1)
+def slices(volumes: Volumes) -> Iterator[Row]:
+    source = _once(volumes.folder / "slices", _write_slices) / "*.tif"
+    return _first_voxel(f"{SLICES:,} slices", source, "s0", SLICES, 1)
 
 
-def sparse_hdf5(folder: Path) -> Iterator[Row]:
-    source = _once(folder / "sparse.h5", _write_sparse)
+def sparse_hdf5(volumes: Volumes) -> Iterator[Row]:
+    source = _once(volumes.folder / "sparse.h5", _write_sparse)
     assert source.stat().st_size >= np.prod(SPARSE_SHAPE)
     return _first_voxel("100 GiB of sparse HDF5", source, "em", SPARSE_SHAPE[0], 16)
 
 
 PROBES = {"slices": slices, "sparse-hdf5": sparse_hdf5}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.lab", description=__doc__)
-    parser.add_argument("names", nargs="*", help="the races and probes to run; by default, all")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--data", type=Path, help="keep the files (about 1 GB) here between runs")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = (arguments.data or Path(scratch)).resolve()
-        folder.mkdir(parents=True, exist_ok=True)
-        known: dict[str, Callable[[], Any]] = {
-            race.name: lambda race=race: [(race.work, race.ours(), race.peer, race.theirs(), "s")]
-            for race in races(folder)
-        }
-        known |= {name: lambda probe=probe: list(probe(folder)) for name, probe in PROBES.items()}
-        if unknown := set(arguments.names) - set(known):
-            parser.error(f"{min(unknown)} is not one of {', '.join(known)}")
-        print("| Figure | chunkfs | Compared with | Value | Ratio |\n|---|---|---|---|---|")
-        for name in arguments.names or known:
-            samples = defaultdict(list)
-            for rows in [known[name]() for _ in range(arguments.rounds + 1)][1:]:  # the first round warms up
-                for what, ours, peer, theirs, unit in rows:
-                    samples[what, peer, unit].append((ours, theirs, ours / theirs))
-            for (what, peer, unit), values in samples.items():
-                ours, theirs, ratio = map(median, zip(*values, strict=True))
-                print(f"| {what} | {ours:.3g} {unit} | {peer} | {theirs:.3g} {unit} | {ratio:.2f} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,5 @@
-"""Exporting a pyramid, against tensorstore's downsample driver. Run alone with `python -m benchmarks.levels`."""
+"""Exporting a pyramid, against tensorstore's downsample driver."""
 
-import argparse
 import subprocess
 import tempfile
 import time
@@ -8,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -16,12 +14,11 @@ import tensorstore as ts
 from numpy.typing import NDArray
 
 from benchmarks.data import CHUNK, Volumes, image, open_store, read_whole, segmentation
+from benchmarks.probes import Row
 from benchmarks.races import PRECOMPUTED, Race, timed
 from support.mounts import CHUNKFS
 
 LEVELS = 4  # down to one chunk
-
-Row = tuple[str, float, str, float, str]
 
 
 @cache
@@ -64,7 +61,7 @@ def races(volumes: Volumes) -> list[Race]:
         def runner(write: Callable[..., Any]) -> Callable[[], float]:
             return timed(scratch, lambda at: write(at[0], method, compression, at[1]), partial(coarsest, name, method))
 
-        work = f"{compression} export of a pyramid of the {name}, {method}"
+        work = f"Export of a pyramid of the {name}, {method}, {compression}"
         return Race(
             f"pyramid-{name}-{method}-{compression}", work, runner(export), "tensorstore", runner(downsample), target
         )
@@ -92,25 +89,5 @@ def growth(volumes: Volumes) -> Iterator[Row]:
             return seconds, peak / 1024
 
     (small_seconds, small_peak), (seconds, peak) = measure(volumes["shards"]), measure(volumes["shards-x10"])
-    yield "export of a pyramid, ten times the size", seconds, "512^3 voxels", small_seconds, "s"
-    yield "its peak memory", peak, "512^3 voxels", small_peak, "MiB"
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--data", type=Path, help="keep the volumes here between runs")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        volumes = Volumes((arguments.data or Path(scratch)).resolve())
-        volumes.folder.mkdir(parents=True, exist_ok=True)
-        for race in races(volumes):
-            pairs = [(race.ours(), race.theirs()) for _ in range(arguments.rounds)]
-            ratio, seconds = median(ours / theirs for ours, theirs in pairs), median(ours for ours, _ in pairs)
-            print(f"{race.work}: {seconds:.2f} s, {ratio:.2f} times as long as {race.peer}", flush=True)
-        for what, ours, peer, theirs, unit in growth(volumes):
-            print(f"{what}: {ours:.3g} {unit}, against {theirs:.3g} {unit} for {peer}")
-
-
-if __name__ == "__main__":
-    main()
+    yield "Export of a pyramid, ten times the size", seconds, "512\N{SUPERSCRIPT THREE} voxels", small_seconds, "s"
+    yield "Its peak memory", peak, "512\N{SUPERSCRIPT THREE} voxels", small_peak, "MiB"

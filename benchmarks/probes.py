@@ -55,10 +55,10 @@ def first_voxel(volumes: Volumes) -> Iterator[Row]:
         subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
         with mock.patch.dict(os.environ, PYTHONPATH=f"{folder}/src"):
             released = mounting("shards")
-    yield "command to first voxel, 128 MiB of shards", shards, "the first release", released, "s"
-    yield "the same, ten times the size", mounting("shards-x10"), "converting first", converting("shards-x10"), "s"
+    yield "Command to first voxel, 128 MiB of shards", shards, "the first release", released, "s"
+    yield "The same, ten times the size", mounting("shards-x10"), "converting first", converting("shards-x10"), "s"
     for title, name, dataset in (("WKW", "wkw", "s0"), ("Blosc2", "blosc2", "s0"), ("Zarr", "zarr", "")):
-        yield f"the same, {title}", mounting(name, dataset), "shards", shards, "s"
+        yield f"The same, {title}", mounting(name, dataset), "shards", shards, "s"
 
 
 def latency(volumes: Volumes) -> Iterator[Row]:
@@ -71,8 +71,8 @@ def latency(volumes: Volumes) -> Iterator[Row]:
     theirs = [seconds(lambda cell=cell: store[box(cell)].read(order="F").result()) for cell in cells]
     for name, percent in (("median", 50), ("99th percentile", 99)):
         mine, peer = (1e3 * float(np.percentile(times, percent)) for times in (ours, theirs))
-        yield f"one random chunk, {name}", mine, "tensorstore", peer, "ms"
-    yield "chunks decoded for 500 random reads", decoded, "needed", 500, ""
+        yield f"One random chunk, {name}", mine, "tensorstore", peer, "ms"
+    yield "Chunks decoded for 500 random reads", decoded, "needed", 500, ""
 
 
 def listing(volumes: Volumes) -> Iterator[Row]:
@@ -101,8 +101,8 @@ def growth(volumes: Volumes) -> Iterator[Row]:
             return total, mounts.memory(root)
 
     (small_time, small_memory), (time_taken, memory) = sweep(volumes["shards"]), sweep(volumes["shards-x10"])
-    yield "whole read at ten times the size", time_taken, "the usual size", small_time, "s"
-    yield "the daemon's peak memory during it", memory, "the usual size", small_memory, "MiB"
+    yield "Whole read at ten times the size", time_taken, "the usual size", small_time, "s"
+    yield "The daemon's peak memory during it", memory, "the usual size", small_memory, "MiB"
 
 
 def cost(volumes: Volumes) -> Iterator[Row]:
@@ -132,7 +132,7 @@ def cost(volumes: Volumes) -> Iterator[Row]:
             "the rest of the daemon": daemon - decoding,
         }
         for part, value in parts.items():
-            yield f"processor time, {title}: {part}", value, "all of tensorstore's direct read", direct, "s"
+            yield f"Processor time, {title}: {part}", value, "all of tensorstore's direct read", direct, "s"
 
 
 @cache
