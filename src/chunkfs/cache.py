@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from chunkfs.errors import AbandonedError, ChunkfsError
+from chunkfs.errors import SourceError
 
 if TYPE_CHECKING:
     from chunkfs.disk_cache import DiskCache
@@ -17,6 +17,7 @@ T = TypeVar("T")
 # A key, a small value and their place in the table. Counting it bounds a flood of tiny entries too.
 _ENTRY_OVERHEAD = 700
 _NOTHING = object()
+_BYTES = (bytes, bytearray)
 
 
 class _Flight:
@@ -28,7 +29,7 @@ class _Flight:
         self.done = threading.Lock()
         self.done.acquire()
         self.value: Any = _NOTHING
-        self.error: BaseException | None = None
+        self.error: SourceError | None = None
 
 
 class Cache:
@@ -78,13 +79,14 @@ class Cache:
                     break
             with flight.done:
                 if flight.error is not None:
-                    raise flight.error.detached() if isinstance(flight.error, ChunkfsError) else flight.error
+                    raise flight.error.detached()
                 if flight.value is not _NOTHING:
                     return flight.value  # type: ignore[no-any-return]
         try:
             value = load(*arguments)
         except BaseException as error:
-            flight.error = None if isinstance(error, AbandonedError) else error  # another who waits takes over
+            # After any other failure, those who wait try for themselves.
+            flight.error = error.detached() if isinstance(error, SourceError) else None
             self.release(key)
             raise
         self.fulfil(key, value)
@@ -99,9 +101,11 @@ class Cache:
             return True
 
     def fulfil(self, key: Hashable, value: object) -> None:
-        self._flights[key].value = value
-        self.put(key, value)
-        self.release(key)
+        with self._lock:
+            flight = self._flights.pop(key)
+            flight.value = value
+            flight.done.release()
+            self._keep(key, value)
 
     def release(self, key: Hashable) -> None:
         """End a reservation. If it was not fulfilled, those who wait load the value themselves."""
@@ -116,15 +120,8 @@ class Cache:
         return key in self._entries or key in self._oversized
 
     def put(self, key: Hashable, value: object) -> None:
-        weight = _ENTRY_OVERHEAD + (len(value) if isinstance(value, bytes | bytearray) else getattr(value, "nbytes", 0))
-        if weight > self.capacity:
-            self._oversized = {key: (value, weight)}
-            return
         with self._lock:
-            self.used += weight - self._entries.pop(key, (None, 0))[1]
-            self._entries[key] = (value, weight)
-            while self.used > self.capacity:
-                self.used -= self._entries.popitem(last=False)[1][1]
+            self._keep(key, value)
 
     def pop(self, key: Hashable) -> Any:
         """Drop the value, and give it if it was here."""
@@ -140,3 +137,13 @@ class Cache:
             self._entries.clear()
             self._oversized = {}
             self.used = 0
+
+    def _keep(self, key: Hashable, value: object) -> None:
+        weight = _ENTRY_OVERHEAD + (len(value) if isinstance(value, _BYTES) else getattr(value, "nbytes", 0))
+        if weight > self.capacity:
+            self._oversized = {key: (value, weight)}
+            return
+        self.used += weight - self._entries.pop(key, (None, 0))[1]
+        self._entries[key] = (value, weight)
+        while self.used > self.capacity:
+            self.used -= self._entries.popitem(last=False)[1][1]

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import threading
 
@@ -9,6 +10,7 @@ import threading
 def tune_process() -> None:
     """Call it before NumPy is imported."""
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would start a thread per core, for algebra that we never do
+    gc.set_threshold(10_000, 20)  # what we keep of each path is many small objects, and none is part of a cycle
     # Reuse freed chunk buffers, since faulting in fresh pages costs more than most decodes. And share them among
     # threads, or each would keep a heap of its own.
     trim_threshold, mmap_threshold, arena_max = -1, -3, -8

@@ -21,6 +21,7 @@ class Geometry:
         self._item_axes = len(window.component.item_shape)  # they lead the dataset's axes, and are one cell long
 
         self.grid = Box.of(grid_shape(window.shape, window.chunk_shape))
+        self._has_no_edge = self._whole_cells == self.grid.stop
         self.data = window.data
         self._data_cells = self.cells_over(self.data)
         self._corner_cell = tuple(map(operator.floordiv, window.corner, step))
@@ -50,7 +51,7 @@ class Geometry:
 
     def shape_of(self, cell: Cell) -> Vector:
         block = self._window.chunk_shape
-        if all(map(operator.lt, cell, self._whole_cells)):
+        if self._has_no_edge or all(map(operator.lt, cell, self._whole_cells)):
             return block
         return cell_box(cell, block, self._window.shape).shape
 

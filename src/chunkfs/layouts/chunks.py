@@ -95,15 +95,17 @@ class CellFolder(FolderEntry):
         self._files = files
         self._steps = steps
         self._is_leaf = len(steps) + 1 == files.names.depth
+        self._parse = files.names.parser_in(steps) if self._is_leaf else None
 
     def children(self) -> Iterable[Child]:
         return (Child(name, not self._is_leaf) for name in self._files.names.below(self._steps, self._files.dataset))
 
     def child(self, name: str) -> Entry | None:
-        files, steps = self._files, (*self._steps, name)
-        if not self._is_leaf:
+        files = self._files
+        if self._parse is None:
+            steps = (*self._steps, name)
             return CellFolder(files, steps) if files.names.is_folder(steps) else None
-        if (cell := files.names.cell(steps)) is None:
+        if (cell := self._parse(name)) is None:
             return None
         try:
             sources = files.find(cell)

@@ -1,6 +1,6 @@
-"""What a path in the tree resolves to."""
+"""What a path in the tree resolves to. The base classes are no ABCs, whose `isinstance` is slow."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 Documents = Mapping[str, Any]  # a folder's metadata files, by name, as JSON values
 
 
-class Content(ABC):
+class Content:
     """One version of a file's bytes. Contents of one path with equal stamps hold equal bytes."""
 
     __slots__ = ()
@@ -27,11 +27,11 @@ class Content(ABC):
     def read(self, start: int, stop: int) -> list[Bytes]:
         """The pieces that make up a range within the file."""
 
-    def close(self, *, is_copied: bool = False) -> None:  # noqa: B027
+    def close(self, *, is_copied: bool = False) -> None:
         """Stop holding decoded data. `is_copied` says that the reader keeps it all, so that our cache need not."""
 
 
-class FileEntry(ABC):
+class FileEntry:
     __slots__ = ()
     size: int
     nbytes: int = 0  # what it keeps in memory, beyond the usual
@@ -42,7 +42,7 @@ class FileEntry(ABC):
         """Reads at most indexes."""
 
 
-class FolderEntry(ABC):
+class FolderEntry:
     mtime: float
     nbytes: int = 4096  # what keeping it open is taken to cost
     documents: Documents = MappingProxyType({})

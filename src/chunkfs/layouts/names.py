@@ -1,7 +1,7 @@
 """What a layout calls the cells of a dataset."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -35,6 +35,10 @@ class Names(ABC):
     def is_folder(self, steps: Steps) -> bool:
         return False
 
+    def parser_in(self, steps: Steps) -> Callable[[str], Cell | None]:
+        """`cell`, for the names in one folder of chunks."""
+        return lambda name: self.cell((*steps, name))
+
 
 class NestedNames(Names):
     """A cell's indices as folders, such as 2/0/1. `axes` are in the order of the steps, which follow `prefix`."""
@@ -51,6 +55,16 @@ class NestedNames(Names):
 
     def is_folder(self, steps: Steps) -> bool:
         return len(steps) < self.depth and self._corner(steps) is not None
+
+    def parser_in(self, steps: Steps) -> Callable[[str], Cell | None]:
+        corner, axis = self._corner(steps) or (), self._axes[-1]
+        before, count, after = corner[:axis], self._grid[axis], corner[axis + 1 :]
+
+        def parse(name: str) -> Cell | None:
+            index = parse_index(name)
+            return None if index is None or index >= count else (*before, index, *after)
+
+        return parse
 
     def below(self, steps: Steps, dataset: Dataset) -> Iterable[str]:
         known, corner = len(steps) - len(self._prefix), self._corner(steps)

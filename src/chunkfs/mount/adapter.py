@@ -7,6 +7,7 @@ that are not UTF-8 intact. Callbacks that we leave out never reach Python, and t
 
 import ctypes
 import errno
+import functools
 import importlib
 import logging
 import os
@@ -48,7 +49,6 @@ class Filesystem:
         self._pruner = pruner
         self._status = status
         self._on_ready = on_ready
-        self._owner = os.getuid(), os.getgid()
 
     def getattr(self, path: bytes, result: Any, info: Any = None) -> int:
         try:
@@ -64,11 +64,7 @@ class Filesystem:
         else:
             return -errno.ESTALE if info else -errno.ENOENT
         self._pruner.count(path, mode == _FOLDER)
-        found = result[0]
-        found.st_mode, found.st_size, found.st_blocks = mode, size, (size + 511) >> 9
-        found.st_nlink = 1  # for a folder: "do not guess the number of subfolders from this"
-        found.st_uid, found.st_gid = self._owner
-        found.st_atimespec = found.st_mtimespec = found.st_ctimespec = (int(mtime // 1), int(mtime % 1 * 1e9))
+        result[0] = _stat(result._type_, mode, size, mtime)
         return 0
 
     def open(self, path: bytes, info: Any) -> int:
@@ -138,6 +134,17 @@ class Filesystem:
         if isinstance(error, AccessDeniedError):
             return -errno.EACCES
         return -errno.ESTALE if isinstance(error, SourceChangedError) else -errno.EIO
+
+
+@functools.lru_cache(256)
+def _stat(structure: Callable[[], Any], mode: int, size: int, mtime: float) -> Any:
+    """Neighbouring chunks are mostly alike, and filling in a C structure is slow."""
+    found = structure()
+    found.st_mode, found.st_size, found.st_blocks = mode, size, (size + 511) >> 9
+    found.st_nlink = 1  # for a folder: "do not guess the number of subfolders from this"
+    found.st_uid, found.st_gid = os.getuid(), os.getgid()
+    found.st_atimespec = found.st_mtimespec = found.st_ctimespec = (int(mtime // 1), int(mtime % 1 * 1e9))
+    return found
 
 
 def serve(filesystem: Filesystem, session: Session, mountpoint: str, name: str, ttl: float, options: list[str]) -> None:

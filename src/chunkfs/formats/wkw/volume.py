@@ -22,6 +22,8 @@ from chunkfs.storage import File, Place
 
 AXES = ("x", "y", "z", "c")
 
+_MOST_KEPT_BYTES = 300_000  # the usual jump table; this copy is outside the cache
+
 
 class _OtherBlocks(NamedTuple):
     """How to decode a cell from a file whose blocks have another size than the mag's."""
@@ -45,10 +47,9 @@ class WkwVolume(Volume):
         x, y, z, _ = cell
         morton = self._morton
         side = len(morton)
-        file = self._file(x // side, y // side, z // side)
-        if file is None:
+        if (found := self._cube_at((x // side, y // side, z // side))) is None:
             return None
-        cube = file.cached(self._cube_tag, read_cube, file, self.header)
+        file, cube = found
         block = morton[x % side] | morton[y % side] << 1 | morton[z % side] << 2
         try:
             if cube.header.block_side != self.header.block_side:
@@ -126,6 +127,22 @@ class WkwVolume(Volume):
     @cached_property
     def _strides(self) -> Vector:
         return _strides(self.header)
+
+    @cached_property
+    def _latest(self) -> list[tuple[tuple[Vector, float], tuple[File, Cube]]]:
+        return []
+
+    def _cube_at(self, position: Vector) -> tuple[File, Cube] | None:
+        """Blocks are small and thousands share a file, so the latest file is remembered for the cache's epoch."""
+        key = position, self.place.store.cache.epoch()
+        for known, found in self._latest:
+            if known == key:
+                return found
+        if (file := self._file(*position)) is None:
+            return None
+        found = file, file.cached(self._cube_tag, read_cube, file, self.header)
+        self._latest[:] = [(key, found)] if found[1].nbytes <= _MOST_KEPT_BYTES else []
+        return found
 
     def _file(self, x: int, y: int, z: int) -> File | None:
         if self.only_file is None:
