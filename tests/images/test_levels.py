@@ -171,3 +171,11 @@ def test_other_libraries_read_the_levels_of_a_mount(tmp_path, mount):
     assert_same(zarr.open_group(root, mode="r")["s2"][...].T, expected)
     last = json.loads((root / "zarr.json").read_text())["attributes"]["ome"]["multiscales"][0]["datasets"][-1]
     assert [step[step["type"]] for step in last["coordinateTransformations"]] == [[4] * 3, [1.5] * 3]
+
+
+@pytest.mark.parametrize(("options", "value"), [({}, 10), ({"labels": False}, 20), ({"downsample": "mean"}, 20)])
+def test_uint64_is_not_averaged_unless_the_user_says_so(tmp_path, options, value):
+    ids = np.full((2, 2, 2), 10, "uint64")
+    ids[0, 0, 0] = 90
+    with chunkfs.open(write_n5(tmp_path, ids), levels=2, **options) as tree:
+        assert tree.array("s1")[...].item() == value

@@ -66,7 +66,7 @@ def test_a_flat_volume_of_slabs_gets_levels_and_chunks_unless_the_user_says_othe
         assert json_at(served, "/s0/attributes.json")["blockSize"][2] == 8
         assert set(np.frombuffer(served.request("/s1/0/0/0").body[16:], ">u8")) <= {10, 20}
         log = served.stop()
-        assert all(f"{flag} is on" in log for flag in ("--levels auto", "--block-size auto", "--downsample mode"))
+        assert all(f"{flag} is on" in log for flag in ("--levels auto", "--block-size auto"))
     with viewing(source, "--levels", "1", "--block-size", "16", "--no-labels") as served:
         assert json_at(served, "/s0/attributes.json")["blockSize"] == [16, 16, 16]
         assert served.request("/s1/attributes.json").status == 404

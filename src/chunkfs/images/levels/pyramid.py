@@ -19,7 +19,7 @@ _LEAST_SLAB_BYTES, _MOST_SLAB_BYTES = 512 << 10, 64 << 20
 
 def with_computed_levels(image: Image, options: ViewOptions, form: Form) -> Image:
     levels = list(image.levels)
-    method = options.downsample or ("mode" if image.is_labels else "mean")
+    method = options.downsample or ("mode" if image.may_be_labels else "mean")  # a mean of ids is no id
     is_block_given = isinstance(options.block_size, tuple)
 
     def is_enough(last: ImageLevel) -> bool:

@@ -28,11 +28,6 @@ def needs(tree: Tree) -> Iterator[Need]:
     flat = [name for name, image in images if not _has_overview(image)]
     if flat and view.levels is None:
         yield Need("levels", "auto", f"{flat[0]} has no level small enough for an overview")
-    # The mean of ids would show labels that do not exist.
-    guessed = [name for name, image in images if image.may_be_labels and not image.is_labels]
-    if guessed and (flat or view.levels) and view.downsample is None:
-        method = "mode" if all(image.may_be_labels for _, image in images) else "nearest"
-        yield Need("downsample", method, f"{guessed[0]} is uint64 and is taken for labels")
     awkward = [(name, shape) for name, image in images for shape in _awkward_chunks(image)]
     if awkward and view.block_size is None:
         name, shape = awkward[0]
