@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices, integer_array_indices
@@ -340,6 +341,25 @@ def test_a_copy_refuses_a_source_that_has_changed_shape(tmp_path):
     set_attributes(tmp_path, {"dimensions": [8, 8, 8]})
     with pytest.raises(chunkfs.SourceError, match="changed"):
         array[0]
+
+
+@pytest.mark.parametrize(("levels", "path"), [(None, "s0"), (2, "s1")])
+def test_a_copy_refuses_a_pattern_whose_slices_have_moved(tmp_path, levels, path):
+    for z in range(4):
+        tifffile.imwrite(tmp_path / f"{z}.tif", VOXELS[..., z].T)
+    with chunkfs.open(tmp_path / "*.tif", levels=levels) as tree:
+        array = copy.deepcopy(tree.array(path))
+    (tmp_path / "0.tif").rename(tmp_path / "4.tif")
+    with pytest.raises(chunkfs.SourceError, match="slices"):
+        array[0]
+
+
+def test_a_copy_follows_a_source_that_is_written_again_in_other_chunks(tmp_path):
+    with chunkfs.open(write_zarr(tmp_path / "a", VOXELS, chunk=(8, 8, 4))) as tree:
+        array = copy.deepcopy(tree.array())
+    (tmp_path / "a").rename(tmp_path / "old")
+    write_zarr(tmp_path / "a", VOXELS // 2, chunk=(5, 5, 5))
+    np.testing.assert_array_equal(array, VOXELS // 2)
 
 
 def test_mounted_lasts_for_the_block(source):

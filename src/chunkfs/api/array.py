@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Self, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -12,10 +13,12 @@ from numpy.typing import DTypeLike, NDArray
 
 from chunkfs.api.handle import Handle
 from chunkfs.api.indexing import Tile, is_napari_tile, parse_key
+from chunkfs.engine.fingerprint import digest, spell_definition
 from chunkfs.errors import SourceChangedError
 from chunkfs.grid import grid_shape
 from chunkfs.images.axes import CHANNEL
 from chunkfs.images.calibration import tidy
+from chunkfs.images.dataset import Dataset
 from chunkfs.images.image import ImageLevel
 from chunkfs.images.region import read_region
 
@@ -30,6 +33,8 @@ _STORAGE_ATTRIBUTES = frozenset({"dimensions", "blockSize", "dataType", "compres
 _MOST_TASKS, _MOST_TASK_BYTES = 1 << 14, 128 << 20
 _MOST_COORDINATES = 1 << 24  # xarray holds them in memory
 
+_placements: WeakKeyDictionary[Dataset, bytes] = WeakKeyDictionary()  # a pattern may have a million names
+
 
 class Array:
     """A lazy, read-only array in N5 axis order (x first). Picklable: the copy opens the source where it is used."""
@@ -39,7 +44,7 @@ class Array:
         self.dtype: np.dtype[Any] = level.dataset.dtype.newbyteorder("=")
         self._handle, self._path = handle, path
         self._shape_xyz, self._chunks_xyz = level.dataset.shape, level.dataset.chunk_shape
-        self._calibration = level.calibration
+        self._calibration, self._placement = level.calibration, _placement(level)
         self._attributes = _own_attributes(level)
         self._order = tuple(range(len(self._shape_xyz)))  # which of the dataset's axes each of ours is
 
@@ -159,9 +164,12 @@ class Array:
         return np.asarray(result) if isinstance(result, Array) else result
 
     def _read(self, ranges: Sequence[range]) -> NDArray[Any]:
-        dataset = self._handle.tree.level(self._path).dataset
+        level = self._handle.tree.level(self._path)
+        dataset = level.dataset
         if (dataset.shape, dataset.dtype.name) != (self._shape_xyz, self.dtype.name):
             raise SourceChangedError("its shape or type has changed since this array was opened", self._path)
+        if _placement(level) != self._placement:
+            raise SourceChangedError("its slices, axes or offset have changed since this array was opened", self._path)
         ranges_xyz = [ranges[self._order.index(axis)] for axis in range(self.ndim)]
         return read_region(dataset, ranges_xyz).transpose(self._order)
 
@@ -179,6 +187,16 @@ class Array:
 
     def _ordered(self, values_xyz: Sequence[Value]) -> tuple[Value, ...]:
         return tuple(values_xyz[axis] for axis in self._order)
+
+
+def _placement(level: ImageLevel) -> bytes:
+    """Stands for which voxel each index means. Not for how it is stored: a source may be written to or recompressed."""
+    if (found := _placements.get(level.dataset)) is None:
+        window, calibration = level.dataset.window, level.calibration
+        slices = getattr(level.stored.volume, "names", ())  # the files of a pattern
+        deciding = slices, window.shown, window.voxels, window.corner, calibration.axes, calibration.voxel_offset
+        found = _placements[level.dataset] = digest(spell_definition(deciding))
+    return found
 
 
 def _own_attributes(level: ImageLevel) -> dict[str, Any]:
