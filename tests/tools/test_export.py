@@ -2,6 +2,7 @@ import fcntl
 import itertools
 import json
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import z5py
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -275,6 +277,32 @@ def test_nothing_is_written_inside_the_source(source, tmp_path):
         assert "inside the source" in invoke("export", given_source, dest, code=2).err
     assert sorted(os.listdir(source)) == ["8_8_8", "info"]
     invoke("export", write_b2nd(tmp_path / "a.b2nd", VOXELS, chunk=(40, 33, 20)), tmp_path / "beside.n5")
+
+
+@pytest.mark.parametrize("pattern", ["**/*.tif", "*/*/*.tif", "**"])
+def test_no_slice_is_written_where_the_pattern_would_match_it(tmp_path, pattern):
+    scan = tmp_path / "scan"
+    (scan / "a/b").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(scan)
+    for z in range(2):
+        tifffile.imwrite(scan / f"a/b/{z}.tif", VOXELS[..., z].T)
+    for dest in (scan / "out", tmp_path / "link/out"):
+        assert "choose another place" in invoke("export", scan / pattern, dest, "--layout", "tiff", code=2).err
+    assert os.listdir(scan) == ["a"]
+    invoke("export", scan / pattern, tmp_path / "out", "--layout", "tiff")
+    invoke("export", scan / pattern, scan / "out.n5", code=2 if pattern == "**" else 0)
+
+
+@pytest.mark.parametrize("flags", [["n5"], ["zarr3"], ["zarr3", "--shard-size", "16"]], ids=" ".join)
+@pytest.mark.parametrize(("corner", "largest"), [(99, 99), (5, 7)])
+def test_the_fill_value_is_an_id_if_a_chunk_is_absent(tmp_path, dest, flags, corner, largest):
+    ids = np.full((12, 12, 12), 7, "uint32")
+    ids[:8, :8, :8] = corner
+    source = write_zarr(tmp_path / "a.zarr", ids, chunk=(8, 8, 8), fill=99)
+    invoke("export", source, dest, "--labels", "--layout", *flags)
+    metadata = (dest / ("attributes.json" if flags == ["n5"] else "zarr.json")).read_text()
+    assert re.findall(r'"maxId": ?(\d+)', metadata) == [str(largest)]
+    assert f"is {largest}:" in invoke("verify", source, "--labels").out
 
 
 def test_nothing_is_written_through_a_link_in_the_source(source, tmp_path):

@@ -11,7 +11,7 @@ from chunkfs.tree import Tree
 from support.commands import invoke
 from support.frames import write_b2nd
 from support.n5 import COMPRESSIONS, set_attributes, write_n5
-from support.precomputed import create_precomputed, sharding_spec, write_precomputed, write_shards
+from support.precomputed import create_precomputed, edit_info, sharding_spec, write_precomputed, write_shards
 from support.voxels import noise
 from support.webknossos import write_wkw
 from support.zarrs import write_ome_zarr, write_zarr
@@ -161,3 +161,14 @@ def test_what_real_writers_make_draws_no_warning(tmp_path):
     for dialect in ("all", "n5-viewer", "bigcat", "cosem"):
         invoke("export", source, tmp_path / "all" / dialect, "--dialect", dialect)
     assert lines(invoke("verify", tmp_path / "all"), "warning") == []
+
+
+@pytest.mark.parametrize("layout", ["n5", "precomputed"])
+def test_meshes_are_read_once_whether_or_not_the_layout_shows_them(tmp_path, layout):
+    source = write_precomputed(tmp_path, noise((8, 8, 8), "uint32"), type="segmentation")
+    edit_info(source, lambda info: info.update(mesh="mesh"))
+    (source / "mesh").mkdir()
+    (source / "mesh/1:0").write_text('{"fragments": []}')
+    assert " and 1 plain file: no damage" in invoke("verify", source, "--layout", layout).out
+    if layout == "precomputed":
+        assert " and 1 plain file: no damage" in invoke("verify", source, "mesh", "--layout", layout).out

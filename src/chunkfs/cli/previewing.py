@@ -53,10 +53,10 @@ def preview(
       chunkfs preview /data/wk-dataset color --overlay segmentation -o cells.png --at-source 900,700,64
       chunkfs preview /data/em --add cells=/data/cells.zarr --overlay cells -o cells.jpg
     """
+    from chunkfs.protection import output_path
     from chunkfs.tools.figure import encode, format_of
     from chunkfs.tools.preview import Wanted
     from chunkfs.tools.preview import preview as draw
-    from chunkfs.tools.protection import output_path
 
     if at is not None and at_source is not None:
         raise OptionError("--at and --at-source name the same point; give only one")
@@ -65,7 +65,7 @@ def preview(
     format = format_of(output)
     with open_tree(spec) as tree:
         drawn = draw(tree, wanted)
-        target = None if output == "-" else output_path(tree, output, [drawn.path, overlay or ""])
+        target = None if output == "-" else output_path(spec.sources, output, [drawn.path, overlay or ""])
     if not drawn.slices.has_data:
         log.warning("found no data to show%s", "" if point else "; --at chooses the place")
     if drawn.misses_overlay:

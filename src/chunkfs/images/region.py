@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from chunkfs.engine.clients import for_this_client
 from chunkfs.images.dataset import Dataset
 from chunkfs.scheduler import scheduler
 
@@ -38,7 +39,8 @@ def read_region(dataset: Dataset, ranges: Sequence[range]) -> NDArray[Any]:
     work, width = itertools.product(*axes), _REMOTE_THREADS if dataset.is_remote else dataset.engine.threads
     # Handing a small chunk to another thread costs more than decoding it.
     share = 1 if dataset.is_remote else min(_BATCH_BYTES // dataset.chunk_bytes, math.prod(map(len, axes)) // width)
-    for _ in scheduler.map(paste_all, iter(lambda: list(itertools.islice(work, max(1, share))), []), width):
+    batches = iter(lambda: list(itertools.islice(work, max(1, share))), [])
+    for _ in scheduler.map(for_this_client(paste_all), batches, width):
         pass
     return result
 

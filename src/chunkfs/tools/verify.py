@@ -45,6 +45,7 @@ class _Chunks(NamedTuple):
     cells: list[Cell]  # of the source
     nbytes: int
     labels: str | None  # the path of the image, if its largest id is to be found here
+    fill_id: int = 0  # what the absent chunks hold, if there are any
 
 
 class _Files(NamedTuple):
@@ -107,11 +108,14 @@ def _plan(tree: Tree, top: str, task_bytes: int) -> Iterator[_Chunks | _Files | 
         return
     seen: set[Hashable] = set()
     labels: dict[str, str] = {}
+    carriers: set[str] = set()  # images whose related stores are also folders in them
     for path, folder in tree.walk(top):
         yield from (Finding(path, text, is_damage=False) for text in folder.warnings)
         if image := folder.image:
             if image.may_be_labels:
                 labels.setdefault(join(path, "s0" * image.is_pyramid), path)
+            if image.related and tree.layout.shows_related:
+                carriers.add(path)
             yield from _plan_related(path, image, seen, task_bytes)
         if error := folder.error or folder.damage:
             yield Finding(path, str(error))
@@ -124,7 +128,7 @@ def _plan(tree: Tree, top: str, task_bytes: int) -> Iterator[_Chunks | _Files | 
                 rules = n5_rules.check_volume(folder.files.level.stored.volume)
                 yield from (Finding(join(path, n5_rules.ATTRIBUTES), text, is_damage=False) for text in rules)
                 yield from _plan_chunks(path, dataset, labels.get(path), task_bytes)
-        elif not folder.may_hold_datasets:
+        elif not folder.may_hold_datasets and (image or path.rpartition("/")[0] not in carriers):
             for text in n5_rules.check_dataset(folder.opaque_array) if folder.opaque_array else ():
                 yield Finding(join(path, n5_rules.ATTRIBUTES), text, is_damage=False)
             yield from _plan_files(path, folder, None, task_bytes)
@@ -152,11 +156,16 @@ def _plan_files(path: str, folder: FolderEntry, related: int | None, task_bytes:
 
 
 def _plan_chunks(path: str, dataset: Dataset, labels: str | None, task_bytes: int) -> Iterator[_Chunks | Finding]:
-    size = dataset.source.chunk_bytes
+    size, absent = dataset.source.chunk_bytes, dataset.window.source_cells.size
     try:
         for cells in pack(dataset.scan_sources(), size, task_bytes):
-            is_error = isinstance(cells, SourceError)
-            yield Finding(path, str(cells)) if is_error else _Chunks(path, cells, len(cells) * size, labels)  # type: ignore[arg-type]
+            if isinstance(cells, SourceError):
+                yield Finding(path, str(cells))
+            else:
+                absent -= len(cells)
+                yield _Chunks(path, cells, len(cells) * size, labels)
+        if labels is not None and absent > 0 and dataset.blank:
+            yield _Chunks(path, [], 0, labels, int(dataset.blank))
     except SourceError as error:
         yield Finding(path, str(error))
 
@@ -191,7 +200,7 @@ def _check_file(tree: Tree, task: _Files, path: str) -> Finding | None:
 def _check_chunks(files: ChunkFiles, task: _Chunks) -> _Outcome:
     source, window = files.dataset.source, files.dataset.window
     errors: dict[Cell, SourceError] = {}
-    ids: list[int] = []
+    ids = [task.fill_id] if task.fill_id else []
 
     def find(cell: Cell) -> Found | None:
         try:

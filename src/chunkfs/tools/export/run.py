@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import logging
+import math
 import os
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
@@ -13,6 +14,7 @@ from chunkfs.layouts.chunks import StoredFiles
 from chunkfs.layouts.entries import FileEntry
 from chunkfs.layouts.interleaved import InterleavedFiles
 from chunkfs.options import ViewOptions
+from chunkfs.protection import output_path
 from chunkfs.storage.urls import redact
 from chunkfs.tools.contents import plain_files
 from chunkfs.tools.export import version1
@@ -21,7 +23,6 @@ from chunkfs.tools.export.inventory import Inventory, signature_of, take_invento
 from chunkfs.tools.export.levels import stage_of
 from chunkfs.tools.export.writing import Chunks, Files, Job, Tally, write
 from chunkfs.tools.progress import Progress
-from chunkfs.tools.protection import output_path
 from chunkfs.tools.tasks import open_workers, pack, run
 from chunkfs.tree import Tree, join, tidy
 
@@ -34,7 +35,8 @@ def export(tree: Tree, target: str, top: str, scheduler: str | None) -> Tally:
     """`tree` was opened with `TreeSpec.export`."""
     top, tally = tidy(top), Tally()
     inventory = take_inventory(tree, top)
-    root = output_path(tree, target, inventory.folders)
+    named = [path[len(top) :].lstrip("/") for path in (*inventory.last_files, *_named_last(inventory))]
+    root = output_path(tree.spec.sources, target, inventory.folders, named)
     for warning in _warnings(tree, inventory):
         _warn(warning)
 
@@ -57,11 +59,12 @@ def export(tree: Tree, target: str, top: str, scheduler: str | None) -> Tally:
                     tally.add(done)
                     progress.advance(task.nbytes)
 
+        _note_fill_ids(inventory, tally)
         inventory = _confirm(tree, top, inventory, tally)
         for path in inventory.folders:
             os.makedirs(f"{root}/{job.target(path)}", exist_ok=True)
         destination.flush()
-        for target in _named_last(job, inventory):
+        for target in map(job.target, _named_last(inventory)):
             destination.rename(target + UNFINISHED, target)
         for path, data in reversed(inventory.last_files.items()):  # children first, and the root last of all
             destination.write(job.target(path), [data])
@@ -99,6 +102,14 @@ def _warnings(tree: Tree, inventory: Inventory) -> Iterator[str]:
             yield f"{path or tree.name}: {left_out}; --layout precomputed keeps that"
 
 
+def _note_fill_ids(inventory: Inventory, tally: Tally) -> None:
+    """Where the layout declares a fill value, absent chunks hold that id, and nothing has read them."""
+    for path, files in inventory.datasets():
+        dataset = files.dataset
+        if path in inventory.labels and dataset.fill_value and tally.labels_seen[path] < math.prod(dataset.shape):
+            tally.note_id(path, int(dataset.fill_value))
+
+
 def _confirm(tree: Tree, top: str, before: Inventory, tally: Tally) -> Inventory:
     """What vanished before its turn may have seemed empty. Gives the metadata to write, with the largest ids."""
     tree.refresh()
@@ -116,11 +127,11 @@ def _confirm(tree: Tree, top: str, before: Inventory, tally: Tally) -> Inventory
     return replace(before, last_files={path: updated.get(path, data) for path, data in before.last_files.items()})
 
 
-def _named_last(job: Job, inventory: Inventory) -> Iterator[str]:
+def _named_last(inventory: Inventory) -> Iterator[str]:
     """The files that end in UNFINISHED until all are written."""
     for path, files in inventory.datasets():
         for cells in files.sets() if isinstance(files, InterleavedFiles) else ():
-            yield from (job.chunk_target(path, files, cell) for cell in cells)
+            yield from (join(path, files.names.path(cell)) for cell in cells)
 
 
 def _clear_outdated(tree: Tree, job: Job, inventory: Inventory) -> None:
@@ -128,7 +139,7 @@ def _clear_outdated(tree: Tree, job: Job, inventory: Inventory) -> None:
     destination = job.destination
     for path in inventory.last_files:
         destination.remove(job.target(path))
-    for target in _named_last(job, inventory):
+    for target in map(job.target, _named_last(inventory)):
         with contextlib.suppress(FileNotFoundError):
             destination.rename(target, target + UNFINISHED)
 

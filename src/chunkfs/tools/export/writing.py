@@ -1,5 +1,6 @@
 """The tasks of an export, which may run in other processes."""
 
+from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -29,11 +30,13 @@ class Tally:
     files: int = 0
     kept: int = 0  # of those chunks and files, how many an earlier run had written
     largest_ids: dict[str, int] = field(default_factory=dict)  # by the path of a level
+    labels_seen: Counter[str] = field(default_factory=Counter)  # how many voxels those are the largest of
 
     def add(self, other: "Tally") -> None:
         self.chunks += other.chunks
         self.files += other.files
         self.kept += other.kept
+        self.labels_seen.update(other.labels_seen)
         for path, found in other.largest_ids.items():
             self.note_id(path, found)
 
@@ -105,6 +108,7 @@ def _write_chunks(tree: Tree, task: Chunks, path: str, tally: Tally) -> None:
     def observe(voxels: NDArray[Any]) -> None:
         if path in job.labels:
             tally.note_id(path, int(voxels.max()))
+            tally.labels_seen[path] += voxels.size
 
     wanted: list[tuple[Cell, Sources]] = []
     kept: list[tuple[Cell, Sources]] = []
