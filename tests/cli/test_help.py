@@ -37,13 +37,22 @@ def test_help_has_examples_that_the_command_accepts(name):
         cli.chunkfs.commands[name].make_context(name, shlex.split(example))
 
 
-@pytest.mark.parametrize("words", [[], *([name] for name in cli.chunkfs.commands)], ids=" ".join)
+@pytest.mark.parametrize("words", [[], ["cache", "fill"], *([name] for name in cli.chunkfs.commands)], ids=" ".join)
 def test_help_is_also_a_command(words):
     assert invoke("help", *words).out == invoke(*words, "--help").out
 
 
 def test_help_with_no_such_command_is_a_usage_error():
     assert "No such command 'mout'" in invoke("help", "mout", code=2).err
+    assert "No such command 'fill'" in invoke("help", "mount", "fill", code=2).err
+
+
+@pytest.mark.parametrize(
+    "command", ["mount", "run", "info", "ls", "cat", "preview", "verify", "export", "serve", "view", "cache fill"]
+)
+def test_every_command_with_a_source_groups_its_options(command):
+    headings = re.findall(r"^(\w+) options:$", invoke(*command.split(), "--help").out, re.MULTILINE)
+    assert headings == ["Mount"] * (command in ("mount", "run")) + ["View", "Cache", "Remote"]
 
 
 def test_options_are_listed_under_their_headings():

@@ -20,12 +20,16 @@ from chunkfs.errors import ChunkfsError, FuseUnavailableError, OptionError, prin
 @click.version_option(package_name="chunkfs", message="%(prog)s %(version)s")
 @debug_flag
 def chunkfs() -> None:
-    """Show precomputed, WKW, Blosc2, Zarr and N5 volumes as one N5 tree, without converting them.
+    """Show big imaging volumes in the format that your software reads, without converting them.
+
+    Reads precomputed, WKW, Blosc2, Zarr, N5, TIFF, HDF5 and MRC. Shows them as N5, Zarr, precomputed or TIFF slices.
 
     \b
     Examples:
       chunkfs info /data/em
+      chunkfs view /data/em
       chunkfs mount /data/em ~/em.n5
+      chunkfs mount 'scan/*.tif' ~/scan.ome.zarr --layout zarr3
       chunkfs unmount ~/em.n5
 
     \b

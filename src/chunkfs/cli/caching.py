@@ -5,7 +5,7 @@ import time
 
 import click
 
-from chunkfs.cli.flags import debug_flag, source_command
+from chunkfs.cli.flags import debug_flag, scheduler_flag, source_command
 from chunkfs.cli.inspecting import open_tree
 from chunkfs.cli.output import count, say
 from chunkfs.options import TreeSpec
@@ -27,7 +27,7 @@ def cache() -> None:
 
 @source_command("fill")
 @click.argument("path", default="")
-@click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster, whose workers must see the same paths.")
+@scheduler_flag
 def fill(spec: TreeSpec, path: str, scheduler: str | None) -> int:
     """Compute levels and fetch remote chunks ahead of time.
 

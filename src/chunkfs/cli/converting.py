@@ -5,20 +5,16 @@ from typing import Any
 
 import click
 
-from chunkfs.cli.flags import source_command, warn_of_ending
+from chunkfs.cli.flags import scheduler_flag, source_command, warn_of_ending
 from chunkfs.cli.inspecting import open_tree
 from chunkfs.cli.output import count, say
 from chunkfs.codecs import writing
 from chunkfs.options import ExportOptions, TreeSpec
 
-_scheduler_flag = click.option(
-    "--scheduler", metavar="ADDRESS", help="Run on this Dask cluster, whose workers must see the same paths."
-)
-
 
 @source_command("verify")
 @click.argument("path", default="")
-@_scheduler_flag
+@scheduler_flag
 def verify(spec: TreeSpec, path: str, scheduler: str | None) -> int:
     """Decode every stored chunk, and list those that are damaged.
 
@@ -58,9 +54,9 @@ def verify(spec: TreeSpec, path: str, scheduler: str | None) -> int:
 )
 @click.option("--level", type=int, metavar="N", help="Of the compression.  [default: its usual one; 6 for gzip]")
 @click.option("--shard-size", metavar="N|X,Y,Z", help="With --layout zarr3, gather chunks in shards of this shape.")
-@_scheduler_flag
+@scheduler_flag
 def export(spec: TreeSpec, dest: str, path: str, scheduler: str | None, **storing: Any) -> None:
-    """Write the tree to DEST as real files.
+    """Write SOURCE to DEST as real files, as N5 or in another --layout.
 
     DEST must be new or empty, and opens only once it is whole. After an interruption, the same command resumes.
 

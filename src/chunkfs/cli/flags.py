@@ -29,7 +29,7 @@ TREE_OPTIONS = (
     _view("--crop", metavar="x0:x1,y0:y1,z0:z1", help="Only this box, in the source's finest-level coordinates."),
     _view("--block-size", metavar="N|X,Y,Z|auto", help="Regroup or split chunks to this shape."),
     _view("--levels", metavar="N|auto", help="Compute coarser levels, until there are N or one fits in a chunk."),
-    _view("--downsample", type=click.Choice(DOWNSAMPLINGS), help="[default: mode for labels, else mean]"),
+    _view("--downsample", type=click.Choice(DOWNSAMPLINGS), help="[default: mode for labels and uint64, else mean]"),
     _view("--origin", type=click.Choice(ORIGINS), help="zero: indices are the source's own coordinates."),
     _view("--channels", type=click.Choice(CHANNELS), help="Folders c0, c1, ... or one array.  [default: by layout]"),
     _view("--resolution", metavar="X,Y,Z", help="Voxel size of the finest level."),
@@ -52,6 +52,10 @@ TREE_OPTIONS = (
     _remote("--timeout", metavar="SECONDS", help="How long a server may stay silent.  [default: 30]"),
 )
 TREE_OPTION_NAMES = tuple(str(option.name) for option in TREE_OPTIONS)
+
+scheduler_flag = click.option(
+    "--scheduler", metavar="ADDRESS", help="Run on this Dask cluster, whose workers must see the same paths."
+)
 
 
 def debug_flag(command: Command) -> Command:

@@ -36,9 +36,9 @@ class GroupedCommand(click.Command):
 
 
 @click.command("help")
-@click.argument("name", metavar="[COMMAND]", required=False)
+@click.argument("names", metavar="[COMMAND]...", nargs=-1)
 @click.pass_context
-def help_command(context: click.Context, name: str | None) -> None:
+def help_command(context: click.Context, names: tuple[str, ...]) -> None:
     """Show the commands, or the help of one.
 
     \b
@@ -46,9 +46,8 @@ def help_command(context: click.Context, name: str | None) -> None:
       chunkfs help mount
     """
     shown = context.find_root()
-    if name is not None:
-        assert isinstance(shown.command, click.Group)
-        command = shown.command.get_command(shown, name)
+    for name in names:
+        command = shown.command.get_command(shown, name) if isinstance(shown.command, click.Group) else None
         if command is None:
             shown.fail(f"No such command {name!r}.")
         shown = click.Context(command, shown, name)

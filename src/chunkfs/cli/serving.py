@@ -48,7 +48,7 @@ def _server_options(command: Callable[..., Any]) -> Callable[..., Any]:
 @source_command("serve")
 @_server_options
 def serve(spec: TreeSpec, host: str, port: int | None, origins: tuple[str, ...], hosts: tuple[str, ...]) -> None:
-    """Serve the tree over HTTP, until Ctrl-C.
+    """Serve SOURCE over HTTP, as N5 or in another --layout, until Ctrl-C.
 
     Prints the address, a Neuroglancer link and the start page. Needs no FUSE. There is no password: anyone who can
     reach the port can read the tree.
