@@ -233,7 +233,7 @@ def test_the_tests_install_their_programs_and_still_accept_viewer(machine):
         machine.stand_in(name)
     assert machine.run("scripts/test", "--viewer", "-x").returncode == 0
     assert {"chromium", "chromium-driver", "libij-java", "fuse-overlayfs", "util-linux"} < set(machine.calls[1].split())
-    assert machine.calls[-1] == "pytest -n 2 -x"
+    assert machine.calls[-1] == "pytest -n 2 --dist loadgroup -x"
 
 
 @pytest.mark.parametrize(("micromamba", "code"), [(None, 0), ("exit 1", 1)])
