@@ -5,6 +5,7 @@ import logging
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
@@ -53,21 +54,51 @@ def test_a_passing_failure_is_retried_and_a_lasting_one_reported(faulty, connect
     assert len(faulty.log) == 5
 
 
-def test_pauses_grow_vary_and_heed_retry_after_within_a_limit(faulty, connect, monkeypatch):
-    root, pauses = connect(faulty.url), []
-    monkeypatch.setattr(root.store._network.client._closed, "wait", pauses.append)
-    faulty.fault = lambda exchange: exchange.answer(503)
+@pytest.fixture
+def pauses(monkeypatch):
+    """The seconds of each timed wait in the test's own thread, which then takes no time."""
+    seconds, ours, real_wait = [], threading.current_thread(), threading.Event.wait
+
+    def wait(event, timeout=None):
+        if timeout and threading.current_thread() is ours:
+            seconds.append(timeout)
+            timeout = 0
+        return real_wait(event, timeout)
+
+    monkeypatch.setattr(threading.Event, "wait", wait)
+    return seconds
+
+
+def test_pauses_grow_and_vary(faulty, connect, pauses):
+    root = connect(faulty.url)
+    faulty.fault = FAULTS[503]
     outcome((root / "a").stat)
     outcome((root / "b").stat)
     assert len(set(pauses)) == 8
     assert pauses[0] < pauses[2]
     assert pauses[1] < pauses[3]
-    for asked, least in (("2", 2), ("86400", 10), ("Sun, 06 Nov 1994 08:49:37 GMT", 7), ("soon", 0)):
-        headers = {"Retry-After": asked, "Date": "Sun, 06 Nov 1994 08:49:30 GMT"}
-        faulty.fault = lambda exchange, headers=headers: len(pauses) or exchange.answer(429, headers=headers)
-        pauses.clear()
-        (root / asked).stat()
-        assert least < pauses[0] < least + 1
+
+
+@pytest.mark.parametrize(
+    ("asked", "least"), [("2", 2), ("86400", 10), ("Sun, 06 Nov 1994 08:49:37 GMT", 7), ("soon", 0)]
+)
+def test_retry_after_is_heeded_within_a_limit(faulty, connect, pauses, asked, least):
+    headers = {"Retry-After": asked, "Date": "Sun, 06 Nov 1994 08:49:30 GMT"}
+    faulty.fault = lambda exchange: len(faulty.log) == 1 and exchange.answer(429, headers=headers)
+    assert (connect(faulty.url) / "file").stat().size == len(DATA)
+    (pause,) = pauses
+    assert least < pause < least + 1
+
+
+def test_closing_the_store_ends_the_retries(faulty, connect):
+    root, arrived = connect(faulty.url), threading.Event()
+    faulty.fault = lambda exchange: (exchange.answer(429, headers={"Retry-After": "10"}), arrived.set())
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit((root / "file").stat)
+        assert arrived.wait(30)
+        root.store.close()
+        assert "429" in str(waiting.exception())
+    assert len(faulty.log) == 1
 
 
 def test_a_failing_server_is_soon_asked_only_once_per_file_and_its_recovery_shows_at_once(faulty, connect):
@@ -88,13 +119,15 @@ def test_a_silent_server_is_not_waited_for_cell_by_cell(faulty, connect):
     assert all("no answer for 0.5 s" in str(result) for result in results)
     assert len(faulty.log) < 150
     faulty.released.set()
+    # Requests fail unsent until the check in the background has its answer, which nothing announces.
+    deadline = time.monotonic() + 30
     while isinstance(result := outcome((root / "file").stat), SourceError):
-        pass
+        assert time.monotonic() < deadline, result
     assert result.size == len(DATA)
 
 
-def test_one_stalled_file_neither_blocks_nor_condemns_the_others(faulty, connect):
-    root, arrived = connect(faulty.url, timeout=1), threading.Event()
+def test_a_stalled_file_does_not_block_the_others(faulty, connect):
+    root, arrived = connect(faulty.url), threading.Event()
     info, file = (root / "info").file(), (root / "file").file()
     faulty.fault = lambda exchange: exchange.path == "/file" and (arrived.set(), faulty.stall())
     with ThreadPoolExecutor() as pool:
@@ -102,7 +135,15 @@ def test_one_stalled_file_neither_blocks_nor_condemns_the_others(faulty, connect
         assert arrived.wait(30)
         assert info.read(1, 5) == DATA[1:5]
         assert not stalled.done()
-        assert "/file: no answer for 1 s (see --timeout) (tried 2 times)" in str(stalled.exception())
+        faulty.released.set()
+        assert stalled.result() == DATA[1:5]
+
+
+def test_a_file_that_times_out_does_not_fail_the_others(faulty, connect):
+    root = connect(faulty.url, timeout=1)
+    info, file = (root / "info").file(), (root / "file").file()
+    faulty.fault = lambda exchange: exchange.path == "/file" and faulty.stall()
+    assert "/file: no answer for 1 s (see --timeout) (tried 2 times)" in str(outcome(lambda: file.read(1, 5)))
     assert info.read(1, 5) == DATA[1:5]
 
 
