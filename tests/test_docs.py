@@ -31,7 +31,8 @@ def test_links_lead_to_a_page_and_a_heading(page):
 
 
 def test_the_readme_lists_every_page():
-    assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in ROOT.glob("docs/*.md"))
+    readme, *others = PAGES
+    assert [page for page in others if f"({page.relative_to(ROOT)})" not in readme.read_text()] == []
 
 
 def test_the_readme_shows_what_its_commands_print(tmp_path):
