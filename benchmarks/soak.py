@@ -70,6 +70,30 @@ def sweeps(volumes: Volumes, minutes: float) -> Iterator[Result]:
     yield "The same, 20 GiB", f"peak {peaks[-1]:.0f} MiB", peaks[-1] < 320
 
 
+def long_sweep(volumes: Volumes, minutes: float) -> Iterator[Result]:
+    """As many shards and chunk files as 250 GiB would have, but each chunk of 8^3 voxels."""
+    voxels, cells, peaks = image()[:64, :64].repeat(2, 2), DEEP_CELLS, []
+    truth = {(x, y, z): voxels[8 * x :, 8 * y :, 8 * z :][:8, :8, :8].tobytes("F") for x, y, z in cells}
+    with tempfile.TemporaryDirectory(dir=volumes.folder) as folder:
+        sharding = sharding_spec(preshift=3, minishard=3, shard=7)
+        create_precomputed(Path(folder, "0"), voxels.shape, "uint8", chunk=(8, 8, 8), sharding=sharding)[..., 0] = (
+            voxels
+        )
+        for copy in range(1, 125):
+            shutil.copytree(f"{folder}/0", f"{folder}/{copy}", copy_function=os.link)
+        with mounts.chunkfs(folder, "--cache-size", "16M") as root:
+            for copy in range(125):
+                dataset = root / f"{copy}/s0"
+                assert all(read_file(dataset, cell)[16:] == truth[cell] for cell in cells), "wrong voxels"
+                if copy % 25 == 24:
+                    peaks.append(mounts.memory(root))
+    yield (
+        "Sweep a million tiny chunks in 16,000 shards with `--cache-size 16M`",
+        f"peak after each fifth: {', '.join(f'{peak:.0f}' for peak in peaks)} MiB",
+        peaks[-1] < 1.03 * peaks[2],
+    )
+
+
 def descriptors(volumes: Volumes, minutes: float) -> Iterator[Result]:
     array, limits = noise((100, 100)) | 1, resource.getrlimit(resource.RLIMIT_NOFILE)
     with tempfile.TemporaryDirectory() as folder:
@@ -137,7 +161,7 @@ def endurance(volumes: Volumes, minutes: float) -> Iterator[Result]:
     yield f"32 readers for {minutes:g} minutes, checked against the true voxels", measured, not failures and peak < 320
 
 
-TRIALS = {trial.__name__: trial for trial in (petavoxel, sweeps, descriptors, stall, lookups, endurance)}
+TRIALS = {trial.__name__: trial for trial in (petavoxel, sweeps, long_sweep, descriptors, stall, lookups, endurance)}
 
 
 def main() -> int:
