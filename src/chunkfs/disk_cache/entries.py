@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import xxhash
 
-from chunkfs.disk_cache.folder import NAME_BYTES, Folder, footprint, remove
+from chunkfs.disk_cache.folder import NAME_BYTES, CacheFolder, footprint, remove
 from chunkfs.disk_cache.space import Space
 from chunkfs.errors import OptionError, printable
 from chunkfs.options import AccessOptions
@@ -32,7 +32,7 @@ class DiskCache:
     def __init__(self, path: str, limit: int) -> None:
         self.path, self.limit = path, limit
         self.failure: str | None = None  # why an entry could not be written, if one could not
-        self._folder = Folder(path)
+        self._folder = CacheFolder(path)
         self._space = Space(self._folder, limit)
         self._paused_until = -math.inf
         self._first_failure = threading.Lock()

@@ -33,7 +33,7 @@ _TAG = b"Signature: 8a477f597d28d172789f06886806bc55\n# A cache of chunkfs. It i
 Listed = tuple[str, os.stat_result]
 
 
-class Folder:
+class CacheFolder:
     def __init__(self, given: str) -> None:
         """Refuses a folder in which another user could plant or read entries. Creates nothing."""
         self.given = given

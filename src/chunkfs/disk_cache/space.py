@@ -15,7 +15,7 @@ from array import array
 from contextlib import suppress
 from typing import NamedTuple
 
-from chunkfs.disk_cache.folder import Folder, footprint, remove
+from chunkfs.disk_cache.folder import CacheFolder, footprint, remove
 
 # As shares of the limit.
 _COUNT_AT = 0.95
@@ -36,7 +36,7 @@ class _Note(NamedTuple):
 class Space:
     """Thread-safe."""
 
-    def __init__(self, folder: Folder, limit: int) -> None:
+    def __init__(self, folder: CacheFolder, limit: int) -> None:
         self._folder, self._limit = folder, limit
         self._lock = threading.Lock()
         self._counting = threading.Lock()
@@ -113,7 +113,7 @@ class Space:
         return path
 
 
-def clear(folder: Folder) -> None:
+def clear(folder: CacheFolder) -> None:
     """Remove all that is ours. A process that still uses the cache starts it anew."""
     notes = _notes(folder)
     for path, _ in itertools.chain(folder.entries(), folder.unfinished()):
@@ -123,7 +123,7 @@ def clear(folder: Folder) -> None:
     folder.remove_empty()
 
 
-def _notes(folder: Folder) -> list[_Note]:
+def _notes(folder: CacheFolder) -> list[_Note]:
     matches = filter(None, map(_NOTE.fullmatch, folder.names("space")))
     return [_Note(match[1], int(match[2]), f"{folder.path}/space/{match[0]}") for match in matches]
 

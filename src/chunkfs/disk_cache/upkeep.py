@@ -4,7 +4,7 @@ import os
 from typing import NamedTuple
 
 from chunkfs.disk_cache import space
-from chunkfs.disk_cache.folder import Folder, footprint
+from chunkfs.disk_cache.folder import CacheFolder, footprint
 from chunkfs.errors import ChunkfsError
 
 
@@ -32,7 +32,7 @@ def clear(path: str) -> Usage:
     return before
 
 
-def _existing(path: str) -> Folder:
+def _existing(path: str) -> CacheFolder:
     if not os.path.isdir(path):
         raise ChunkfsError(f"{path}: there is no such folder")
-    return Folder(path)
+    return CacheFolder(path)

@@ -20,7 +20,7 @@ from typing import Any
 from chunkfs.engine.request_threads import MOST_THREADS, RequestThreads
 from chunkfs.errors import AccessDeniedError, ChunkfsError, SourceChangedError, printable
 from chunkfs.layouts.entries import FileEntry
-from chunkfs.mount.files import LookAgainError, OpenFiles, Pages
+from chunkfs.mount.files import KernelPages, LookAgainError, OpenFiles
 from chunkfs.mount.listings import Add, Listings
 from chunkfs.mount.pruning import Pruner
 from chunkfs.mount.session import Session
@@ -78,9 +78,9 @@ class Filesystem:
             return -errno.ESTALE  # the kernel does so by itself, once
         except Exception as error:
             return self._fail(error)
-        if pages is Pages.BYPASS:
+        if pages is KernelPages.BYPASS:
             flags.direct_io = 1
-        elif pages is Pages.KEEP:
+        elif pages is KernelPages.KEEP:
             flags.keep_cache = 1
         return 0
 

@@ -19,7 +19,7 @@ from chunkfs.tree import Tree
 _GENERATION = 24_000
 
 
-class Pages(Enum):
+class KernelPages(Enum):
     """What the kernel is to do with its cached pages when it opens a file."""
 
     KEEP = auto()
@@ -78,7 +78,7 @@ class OpenFiles:
                 record.is_resized |= record.handles > 0 and entry.size != record.size
         return entry
 
-    def open(self, path: str) -> tuple[int, Pages]:
+    def open(self, path: str) -> tuple[int, KernelPages]:
         record = self._young.get(path) or self._old.get(path)
         entry = record.entry if record else None
         if isinstance(entry, FailingFile):  # the trouble may have passed
@@ -99,8 +99,8 @@ class OpenFiles:
             handle = next(self._numbers)
             self._handles[handle] = record
             if not record.is_cached:
-                return handle, Pages.BYPASS
-            return handle, Pages.KEEP if record.has_pages else Pages.DROP
+                return handle, KernelPages.BYPASS
+            return handle, KernelPages.KEEP if record.has_pages else KernelPages.DROP
 
     def read(self, handle: int, start: int, size: int) -> list[Bytes]:
         record = self._handles[handle]

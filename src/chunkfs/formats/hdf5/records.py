@@ -80,7 +80,7 @@ class Run(NamedTuple):
         return self.start + (self.blocks - 1) * self.stride + self.block
 
 
-class Source(NamedTuple):
+class VirtualSource(NamedTuple):
     """One mapping of a virtual dataset."""
 
     file: str  # "." for the same file
@@ -91,7 +91,7 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True)
 class Virtual:
-    sources: tuple[Source, ...]
+    sources: tuple[VirtualSource, ...]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from chunkfs.errors import SourceError, as_source_error
 from chunkfs.formats.contiguous import SLAB_BYTES, every_cell
 from chunkfs.formats.hdf5 import library
 from chunkfs.formats.hdf5.objects import Object, other_file
-from chunkfs.formats.hdf5.records import DatasetHeader, Run, Source, Virtual
+from chunkfs.formats.hdf5.records import DatasetHeader, Run, Virtual, VirtualSource
 from chunkfs.formats.volume import Location, Volume
 from chunkfs.grid import Box, Cell, Vector
 from chunkfs.limits import check_size
@@ -47,7 +47,7 @@ class _Piece(NamedTuple):
 
 
 class _Sources(NamedTuple):
-    sources: tuple[Source, ...]
+    sources: tuple[VirtualSource, ...]
     starts: Indices  # of their bounding boxes, in N5 order
     stops: Indices
     nbytes: int
@@ -110,7 +110,7 @@ class VirtualVolume(Volume):
     def describe(self, cell: Cell | None = None) -> dict[str, str | int]:
         return {"encoding": "virtual"}
 
-    def _sources_in(self, box: Box) -> list[Source]:
+    def _sources_in(self, box: Box) -> list[VirtualSource]:
         sources, starts, stops, _ = self.file.cached(("virtual", self.path), self._list_sources)
         near = (sources[at] for at in np.flatnonzero(((starts < box.stop) & (stops > box.start)).all(axis=1)))
         return [source for source in near if all(map(len, map(_ranks, source.placed[::-1], *box)))]
@@ -123,7 +123,7 @@ class VirtualVolume(Volume):
         return _Sources(sources, starts, stops, header.nbytes + 2 * starts.nbytes)
 
 
-def _open_piece(file: File, path: bytes, source: Source, depth: int) -> _Piece:
+def _open_piece(file: File, path: bytes, source: VirtualSource, depth: int) -> _Piece:
     from chunkfs.formats.hdf5.volumes import open_volume  # which imports this module: a source may be virtual too
 
     holder = file if source.file == "." else other_file(file, path, source.file)
@@ -140,7 +140,7 @@ def _open_piece(file: File, path: bytes, source: Source, depth: int) -> _Piece:
     return _Piece(volume, taken, placed)
 
 
-def _refusal(file: File, path: bytes, source: Source, cause: str) -> SourceError:
+def _refusal(file: File, path: bytes, source: VirtualSource, cause: str) -> SourceError:
     where = "" if source.file == "." else f" in {source.file}"
     return library.failure(file, path, f"its source {os.fsdecode(source.path)}{where} {cause}")
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from chunkfs.errors import SourceError, StoreError, blame
 from chunkfs.formats.tiff import ome_xml
-from chunkfs.formats.tiff.ome_xml import Document, Image, TiffData
+from chunkfs.formats.tiff.ome_xml import Document, OmeImage, TiffData
 from chunkfs.formats.tiff.pages import Page
 from chunkfs.formats.tiff.planes import Plane, page_of
 from chunkfs.formats.tiff.series import Series, steps_of
@@ -136,7 +136,7 @@ def _first_files(file: File, document: Document, number: int) -> list[tuple[str 
     return sorted(firsts.items(), key=lambda first: first[0] is not None)[:_MOST_TO_TRY]
 
 
-def _plane_counts(image: Image, samples: int) -> dict[str, int]:
+def _plane_counts(image: OmeImage, samples: int) -> dict[str, int]:
     """Fastest first."""
     return {axis: max(1, image.sizes[axis] // (samples if axis == "c" else 1)) for axis in image.order}
 

@@ -26,7 +26,7 @@ class TiffData(NamedTuple):
     uuid: str | None = None
 
 
-class Image(NamedTuple):
+class OmeImage(NamedTuple):
     name: str
     sizes: dict[str, int]  # by axis. c counts samples
     order: str  # of z, t and c, fastest first
@@ -37,7 +37,7 @@ class Image(NamedTuple):
 
 class Document(NamedTuple):
     uuid: str | None
-    images: list[Image]  # those that have TiffData
+    images: list[OmeImage]  # those that have TiffData
     companion: str | None  # the file that has the metadata, if this has none
 
     @property
@@ -70,7 +70,7 @@ class _Collector:
     def __init__(self) -> None:
         self._path: list[str] = []
         self._elements = 0
-        self._images: list[Image] = []
+        self._images: list[OmeImage] = []
         self._name = ""
         self._uuid: str | None = None
         self._companion: str | None = None
@@ -115,7 +115,7 @@ class _Collector:
         data[-1] = data[-1]._replace(**changes)
 
 
-def _image(name: str, pixels: Mapping[str, str]) -> Image:
+def _image(name: str, pixels: Mapping[str, str]) -> OmeImage:
     order = pixels.get("DimensionOrder", "").lower()
     if order[:2] != "xy" or sorted(order[2:]) != list("ctz"):
         raise SourceError(f"its OME-XML has the DimensionOrder {order.upper()[:20]!r}")
@@ -132,7 +132,7 @@ def _image(name: str, pixels: Mapping[str, str]) -> Image:
             unit = pixels.get(f"{key}Unit", unit)
             spacing[axis] = Spacing(size, "" if unit in ("pixel", "reference frame") else unit)
     sizes = {axis: _integer(pixels, f"Size{axis.upper()}", least=1) for axis in order}
-    return Image(name, sizes, order[2:], spacing, [], [])
+    return OmeImage(name, sizes, order[2:], spacing, [], [])
 
 
 def _tiff_data(attributes: Mapping[str, str]) -> TiffData:

@@ -36,18 +36,20 @@ class PrecomputedLayout(Layout):
         axes = Axes.of(image, self.name)
         info.check_type(image)
         packs = self.compression.name == segmentation.ENCODING and (image.may_be_labels or not self._packs_only_labels)
-        places = [info.Place.of(level.calibration, axes) for level in image.levels]
+        positions = [info.Position.of(level.calibration, axes) for level in image.levels]
         levels = {
-            f"s{index}": Chunks(level, axes, place.offset, packs=packs)
-            for index, (level, place) in enumerate(zip(image.levels, places, strict=True))
+            f"s{index}": Chunks(level, axes, position.offset, packs=packs)
+            for index, (level, position) in enumerate(zip(image.levels, positions, strict=True))
         }
-        related = carry(image, places[0], axes, taken={INFO, *levels})
-        scales = [info.scale(key, chunks, place) for (key, chunks), place in zip(levels.items(), places, strict=True)]
+        related = carry(image, positions[0], axes, taken={INFO, *levels})
+        scales = [
+            info.scale(key, chunks, position) for (key, chunks), position in zip(levels.items(), positions, strict=True)
+        ]
 
         entries: dict[str, Entry] = {key: DatasetFolder(chunks, {}) for key, chunks in levels.items()}
         document = info.volume(image, axes, scales) | related.members
         folder = FixedFolder(entries | related.folders, image.mtime, {INFO: document})
-        folder.warnings = (*info.warnings(image, axes, places), *related.warnings)
+        folder.warnings = (*info.warnings(image, axes, positions), *related.warnings)
         return folder
 
     def _compression(self, name: str, level: int | None) -> Compression:

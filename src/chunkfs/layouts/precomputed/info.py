@@ -16,14 +16,14 @@ from chunkfs.layouts.space import Axes, corner_in_voxels
 _TYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "float32")
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     """Where a level lies."""
 
     resolution: tuple[float, ...]  # in nanometres
     corner: tuple[float, ...]  # in its own voxels
 
     @classmethod
-    def of(cls, calibration: Calibration, axes: Axes) -> "Place":
+    def of(cls, calibration: Calibration, axes: Axes) -> "Position":
         sizes = nanometres(calibration.scale, calibration.units)
         return cls(axes.xyzc(sizes, 1.0)[:3], axes.xyzc(corner_in_voxels(calibration), 0.0)[:3])
 
@@ -62,26 +62,26 @@ def volume(image: Image, axes: Axes, scales: list[dict[str, Any]]) -> dict[str, 
     }
 
 
-def scale(key: str, chunks: Chunks, place: Place) -> dict[str, Any]:
+def scale(key: str, chunks: Chunks, position: Position) -> dict[str, Any]:
     packing = {"encoding": segmentation.ENCODING, "compressed_segmentation_block_size": segmentation.BLOCK}
     return {
         "key": key,
         "size": chunks.shape_xyzc[:3],
-        "voxel_offset": place.offset,
-        "resolution": tidy(place.resolution),
+        "voxel_offset": position.offset,
+        "resolution": tidy(position.resolution),
         "chunk_sizes": [chunks.chunk_xyzc[:3]],
         **(packing if chunks.is_packed else {"encoding": "raw"}),
     }
 
 
-def warnings(image: Image, axes: Axes, places: Sequence[Place]) -> Iterator[str]:
+def warnings(image: Image, axes: Axes, positions: Sequence[Position]) -> Iterator[str]:
     """What the source says, or leaves open, that `info` cannot."""
     if not units.is_length(image.finest.calibration.unit):
-        shown = " x ".join(map(str, tidy(places[0].resolution)))
+        shown = " x ".join(map(str, tidy(positions[0].resolution)))
         yield f"its voxel size has no unit, so it is shown as {shown} nm; pass --resolution and --unit if you know it"
-    for index, place in enumerate(places):
-        if place.corner != place.offset:
-            corner = [round(at, 3) for at in place.corner]
-            yield f"s{index} begins at voxel {corner}, but offsets must be whole, so it is put at {list(place.offset)}"
+    for index, position in enumerate(positions):
+        if position.corner != position.offset:
+            corner, offset = [round(at, 3) for at in position.corner], list(position.offset)
+            yield f"s{index} begins at voxel {corner}, but offsets must be whole, so it is put at {offset}"
     if image.is_labels and axes.xyzc(image.finest.dataset.shape, 1)[3] > 1:
         yield "is shown as an image, since a segmentation has one channel; pass --channels split for segmentations"

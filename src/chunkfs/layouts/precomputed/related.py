@@ -9,7 +9,7 @@ from chunkfs.errors import AccessDeniedError, SourceError, StoreError
 from chunkfs.formats.nodes import Related, is_valid_name
 from chunkfs.images.image import Image
 from chunkfs.layouts.entries import Entry, FilesFolder, UnopenedEntry
-from chunkfs.layouts.precomputed.info import Place, nanometres
+from chunkfs.layouts.precomputed.info import Position, nanometres
 from chunkfs.layouts.space import Axes
 
 
@@ -20,12 +20,12 @@ class Carried:
     warnings: list[str] = field(default_factory=list)
 
 
-def carry(image: Image, place: Place, axes: Axes, taken: Container[str]) -> Carried:
-    """`place` is that of the finest level. `taken` are the other names in the image's folder."""
+def carry(image: Image, position: Position, axes: Axes, taken: Container[str]) -> Carried:
+    """`position` is that of the finest level. `taken` are the other names in the image's folder."""
     carried = Carried()
     for store in image.related:
         left_out = f"its {store.kind.replace('_', ' ')} will be left out"
-        if store.kind != "segment_properties" and not _keeps_its_size(image, place, axes):
+        if store.kind != "segment_properties" and not _keeps_its_size(image, position, axes):
             carried.warnings.append(f"{left_out}, since --resolution moves the voxels away from it")
             continue
         try:
@@ -40,11 +40,11 @@ def carry(image: Image, place: Place, axes: Axes, taken: Container[str]) -> Carr
     return carried
 
 
-def _keeps_its_size(image: Image, place: Place, axes: Axes) -> bool:
+def _keeps_its_size(image: Image, position: Position, axes: Axes) -> bool:
     """Vertices are in nanometres. No option moves a voxel but by changing its size: a crop keeps the offset."""
     stored, window = image.finest.stored, image.finest.dataset.window
     own = nanometres(stored.scale or (1.0,) * len(stored.volume.shape), stored.units)
-    return all(map(math.isclose, axes.xyzc(window.pick(own), 1.0), place.resolution))
+    return all(map(math.isclose, axes.xyzc(window.pick(own), 1.0), position.resolution))
 
 
 def _open(store: Related, mtime: float) -> Entry:

@@ -28,7 +28,7 @@ from chunkfs.tools.serve.messages import (
     quote_path,
 )
 from chunkfs.tools.serve.policy import Policy
-from chunkfs.tools.serve.site import Site
+from chunkfs.tools.serve.site import OwnRoutes
 from chunkfs.tree import Tree, join
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class Responder:
         self._tree = tree
         self._policy = policy
         self._salt = os.urandom(16)
-        self._site = Site(tree, self._salt)
+        self._site = OwnRoutes(tree, self._salt)
         self._refusals = Cache(64 << 10)
 
     def answer(self, request: Request) -> Response:

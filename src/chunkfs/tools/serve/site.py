@@ -32,7 +32,7 @@ _PAGE_POLICY = f"default-src 'none'; script-src 'self'; style-src 'self'; img-sr
 _CLIENT_POLICY = f"script-src 'self' 'unsafe-eval'; object-src 'none'; {_FENCE}"
 
 
-class Site:
+class OwnRoutes:
     """Thread-safe."""
 
     def __init__(self, tree: Tree, salt: bytes) -> None:

@@ -134,14 +134,14 @@ def _storage(
     return records.Compact() if layout == h5d.COMPACT else records.Contiguous(dataset.get_offset() if size else None)
 
 
-def _source(creation: Any, index: int) -> records.Source | None:
+def _source(creation: Any, index: int) -> records.VirtualSource | None:
     if index % 1024 == 0:
         allow()
     placed = creation.get_virtual_vspace(index)
     if placed.get_select_type() == h5s.SEL_NONE:
         return None
     whole: Vector = placed.shape or (1,)
-    return records.Source(
+    return records.VirtualSource(
         creation.get_virtual_filename(index).replace("%%", "%"),
         os.fsencode(creation.get_virtual_dsetname(index).replace("%%", "%")),
         placed=_runs(placed) or tuple(records.Run(0, size, 1, size) for size in whole),
