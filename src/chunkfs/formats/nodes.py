@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from chunkfs.errors import ChunkfsError, SourceError
 from chunkfs.formats.volume import Volume
 from chunkfs.grid import Box, Vector
@@ -30,6 +32,7 @@ class Level:
     base_scale: tuple[float, ...] | None = None  # the voxel that --crop counts in; by default the finest level's
     translation: tuple[float, ...] | None = None  # the centre of the voxel at coordinate 0, if the source states it
 
+    has_fill: bool = True  # False if the source expressly declares no fill value; absent chunks are still zeros
     type_doubt: str | None = None  # why only the item size is certain, if so; --dtype may then replace the type
     metadata: Mapping[str, Any] = field(default_factory=dict)  # has no N5 meaning; shown under "chunkfs"
 
@@ -59,6 +62,7 @@ class Pyramid:
     max_id: int | None = None
     warnings: tuple[str, ...] = ()
     channels: tuple[Channel, ...] = ()  # along the axis "c", or the one channel of an image that has no such axis
+    image_label: Mapping[str, Any] = field(default_factory=dict)  # OME-Zarr's "colors", "properties" and "source"
     related: tuple[Related, ...] = ()
     beside: "Group | None" = None  # its children appear next to the levels
 
@@ -71,6 +75,7 @@ class Array:
     attributes: Mapping[str, Any] = field(default_factory=dict)
     is_labels: bool | None = None
     max_id: int | None = None
+    missing_value: np.generic | None = None  # the item that xarray masks
     warnings: tuple[str, ...] = ()
 
 
@@ -122,6 +127,9 @@ class Group(ABC):
     attributes: Mapping[str, Any] | None = None  # those that have a meaning in N5
     metadata: Mapping[str, Any] | None = None  # has no N5 meaning; unless None, shown with the format under "chunkfs"
     warnings: tuple[str, ...] = ()
+    max_id: int | None = None  # of the labels that it holds as s0, s1, ...
+    lists_images: bool = False  # its metadata says that its members are images, as a well's does
+    opaque_rank: int | None = None  # if it is an array whose items are not numbers, and whose files pass through
     holds_only_files: bool = False  # so whoever looks for arrays need not list it
     is_unconfirmed: bool = False  # the store cannot tell whether it exists, so only what is found below it counts
     damage: SourceError | None = None  # for the tools to report, of a folder that passes through all the same

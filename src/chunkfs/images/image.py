@@ -1,8 +1,10 @@
 """What an image is. Layouts and tools learn it from here, and never from names or from metadata that we wrote."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
+
+import numpy as np
 
 from chunkfs.formats.nodes import Channel, Level, Related
 from chunkfs.images.calibration import Calibration
@@ -19,6 +21,8 @@ class Form:
     always_split: str = ""  # axes that become folders, such as t0/, whatever the options
     keeps_single_channel: bool = False  # as an axis of length 1, when channels are an axis
     declares_fill: bool = False  # absent chunks can stand for a value other than zero
+    masks_fill: bool = False  # xarray takes the declared fill value for missing
+    keeps_image_lists: bool = False  # a group still says which members are images, as a well does
     keeps_arrays: bool = True  # a lone array stays one, with its axis order; otherwise it is a pyramid of one level
     native: str | None = None  # the source format whose own hierarchy and attributes the layout keeps
 
@@ -30,6 +34,8 @@ class ImageLevel:
     stored: Level  # what the source says of it: its format, name, time of change and metadata
     attributes: Mapping[str, Any] | None = None  # the source's own, if it is an array in the source's hierarchy
     downsampling: str | None = None  # how it is computed, if it is; `stored` is then the last level that is not
+    missing_value: np.generic | None = None  # the source's item that xarray masks
+    stand_in_fill: np.generic | None = None  # to declare instead of the dataset's fill value; no chunk is then absent
 
     @property
     def provenance(self) -> dict[str, Any]:
@@ -49,6 +55,7 @@ class Image:
     is_not_labels: bool = False  # the user has said so
     max_id: int | None = None
     channels: tuple[Channel, ...] = ()  # none, or one for each
+    image_label: Mapping[str, Any] = field(default_factory=dict)  # OME-Zarr's "colors", "properties" and "source"
     related: tuple[Related, ...] = ()
     attributes: Mapping[str, Any] | None = None  # of the source's own group, if that holds the levels as s0, s1, ...
     is_recalibrated: bool = False  # options have outdated what the source's own attributes say of its place in space

@@ -53,12 +53,14 @@ class Planner:
             self._level(level, levels[0], self._pyramid_axes(level), self._matching(component, level), at)
             for level in levels
         )
-        image = Image(levels=planned, channels=_channels(pyramid, planned[0]), related=pyramid.related)
+        channels = _channels(pyramid, planned[0])
+        image = Image(levels=planned, channels=channels, image_label=pyramid.image_label, related=pyramid.related)
         return self._finish(image, pyramid.is_labels, pyramid.max_id)
 
     def array(self, array: Array, component: Component) -> Image:
         level = self._level(array.level, array.level, tuple(range(len(array.level.volume.shape))), component, {})
-        image = Image(levels=(replace(level, attributes=array.attributes),), is_pyramid=False)
+        level = replace(level, attributes=array.attributes, missing_value=array.missing_value)
+        image = Image(levels=(self._masked_by_fill(level) if self.form.masks_fill else level,), is_pyramid=False)
         return self._finish(image, array.is_labels, array.max_id)
 
     def own_pyramid(self, arrays: list[Array], attributes: Mapping[str, Any] | None, max_id: int | None) -> Image:
@@ -79,6 +81,19 @@ class Planner:
     def _split(self) -> set[str]:
         is_split = (self.options.channels or self.form.channels) == "split"
         return {*self.form.always_split, *CHANNEL * is_split}
+
+    def _masked_by_fill(self, level: ImageLevel) -> ImageLevel:
+        """The missing value can be the fill value if no chunk is absent, so those that the source lacks are shown."""
+        missing, dataset, window = level.missing_value, level.dataset, level.dataset.window
+        if missing is None or missing.dtype.kind not in "buif" or not level.stored.has_fill:
+            return level
+        is_padded = window.in_dataset(window.data) != Box.of(dataset.shape)
+        if is_padded or np.array_equal(missing, dataset.fill_value, equal_nan=True):
+            return level
+        volume = level.stored.volume
+        filled = replace(volume, fill=volume.fill or bytes(volume.dtype.itemsize), preferred_order=self.form.byte_order)
+        whole = Dataset(replace(window, source=StoredChunks(filled, self.engine)), self.engine)
+        return replace(level, dataset=whole, stand_in_fill=dataset.dtype.type(missing))
 
     def _pyramid_axes(self, level: Level) -> tuple[int, ...]:
         names, shape = axis_names(level), extent_of(level).shape

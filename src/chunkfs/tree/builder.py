@@ -2,12 +2,13 @@
 
 import contextlib
 import itertools
+import logging
+import posixpath
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
 
-from chunkfs.errors import ChunkfsError
+from chunkfs.errors import ChunkfsError, printable
 from chunkfs.formats.nodes import Array, Blob, FixedGroup, Group, Level, Node, Pyramid, Unopened, is_valid_name
 from chunkfs.images.axes import counted_in
 from chunkfs.images.components import Component
@@ -19,6 +20,8 @@ from chunkfs.storage import Child
 from chunkfs.tree.broken import BrokenFolder
 from chunkfs.tree.folders import JoinedFolder, NumberedFolder
 from chunkfs.tree.history import History
+
+log = logging.getLogger(__name__)
 
 _FEW_FILES = 32
 
@@ -35,6 +38,9 @@ class Builder:
     history: History
     largest_ids: Mapping[str, int]  # that have been found in the images at these paths
     labelled: Level | None = None  # the finest level of the image that these pyramids label
+    labelled_path: str | None = None  # of that image, unless it has been split into several
+    is_listed: bool = False  # the metadata of the group above says that these are images
+    said: set[str] = field(default_factory=set)  # the warnings that a listing has brought up
 
     def entry(self, node: Node, path: str) -> Entry:
         if isinstance(node, Blob):
@@ -52,24 +58,25 @@ class Builder:
             return self._files(node) if node.holds_only_files else self._group(node, path)
         if isinstance(node, Array) and self.layout.form.keeps_arrays and not self.planner.options.levels:
             folder = self._by_component(
-                node.level, path, lambda part, at: self._image(self.planner.array(_with_id(node), part), at)
+                node.level, path, lambda part, at: self._image(self.planner.array(node, part), at)
             )
             folder.warnings += node.warnings
             return folder
         if isinstance(node, Array) and node.attributes and self.planner.options.levels:  # it would have kept them
             level = replace(node.level, metadata={**node.level.metadata, "n5Attributes": node.attributes})
-            return self._pyramid(_pyramid_of([_with_id(replace(node, level=level))]), path)
-        return self._pyramid(node if isinstance(node, Pyramid) else _pyramid_of([_with_id(node)]), path)
+            return self._pyramid(_pyramid_of([replace(node, level=level)]), path)
+        return self._pyramid(node if isinstance(node, Pyramid) else _pyramid_of([node]), path)
 
     def for_members_of(self, group: Group) -> "Builder":
         is_among_others = self.planner.is_among_others or group.format is None
-        return replace(self, planner=replace(self.planner, is_among_others=is_among_others, is_only_image=False))
+        planner = replace(self.planner, is_among_others=is_among_others, is_only_image=False)
+        return replace(self, planner=planner, is_listed=group.lists_images and self.layout.form.keeps_image_lists)
 
     def _files(self, group: Group) -> FolderEntry:
         folder = FilesFolder(group)
-        if isinstance(dimensions := (group.attributes or {}).get("dimensions"), list):
+        if group.opaque_rank is not None:
             folder.documents = self.layout.opaque_array(group)
-            folder.opaque_array, folder.depth = group.attributes, len(dimensions)
+            folder.opaque_array, folder.depth = group.attributes, group.opaque_rank
             if self.planner.is_recalibrating or self.planner.options.block_size or self.planner.options.levels:
                 folder.warnings += ("passes through byte for byte, so the view options do not apply to it",)
         return folder
@@ -87,7 +94,7 @@ class Builder:
             arrays = numbered_arrays(group)
             if not arrays or arrays[0].level.format != "n5":  # only N5 has conventions that place such levels
                 return folder
-            pyramid = replace(_pyramid_of(arrays), max_id=_max_id(group.attributes, arrays[0].attributes))
+            pyramid = replace(_pyramid_of(arrays), max_id=arrays[0].max_id if group.max_id is None else group.max_id)
             folder.hidden |= {f"s{index}" for index in range(len(arrays))}
             return JoinedFolder(
                 self._pyramid(replace(pyramid, is_labels=pyramid.max_id is not None or None), path), folder
@@ -104,8 +111,13 @@ class Builder:
         finest = pyramid.levels[0]
         folder = self._by_component(finest, path, partial(self._by_axis, pyramid, {}))
         folder.warnings += pyramid.warnings
+        if self.is_listed and folder.image is None:
+            is_split = self.planner.split_axes(finest)
+            cause = "--channels split" if is_split else "its complex or structured type"
+            folder.warnings += (f"is listed as an image, but {cause} makes it a group, which OME-Zarr readers refuse",)
         if pyramid.beside is not None:
-            folder = JoinedFolder(folder, GroupFolder(pyramid.beside, replace(self, labelled=finest), path))
+            for_labels = replace(self, labelled=finest, labelled_path=path if folder.image else None)
+            folder = JoinedFolder(folder, GroupFolder(pyramid.beside, for_labels, path))
         return folder
 
     def _by_component(self, level: Level, path: str, build: Callable[[Component, str], FolderEntry]) -> FolderEntry:
@@ -140,7 +152,12 @@ class Builder:
     def _image(self, image: Image, path: str) -> FolderEntry:
         if path in self.largest_ids:
             image = replace(image, max_id=max(self.largest_ids[path], image.max_id or 0))
+        if (source := image.image_label.get("source")) and not self._leads_to_labelled(path, source["image"]):
+            image = replace(image, image_label={key: it for key, it in image.image_label.items() if key != "source"})
         return self.layout.image(image, path.rpartition("/")[2]).shows(image)
+
+    def _leads_to_labelled(self, path: str, way: str) -> bool:
+        return self.labelled_path is not None and posixpath.normpath(f"{path}/{way}") == (self.labelled_path or ".")
 
     def _folder_name(self, field: str) -> str:
         """A field may be called anything; a folder may not."""
@@ -161,7 +178,7 @@ def numbered_arrays(group: Group) -> list[Array]:
                 return arrays
             if arrays and len(node.level.volume.shape) != len(arrays[0].level.volume.shape):
                 return arrays
-            arrays.append(_with_id(node))
+            arrays.append(node)
     except ChunkfsError:  # that one says so when it is opened
         return arrays
 
@@ -182,13 +199,8 @@ def _pyramid_of(arrays: list[Array]) -> Pyramid:
     return Pyramid(levels=levels, is_labels=arrays[0].is_labels, max_id=arrays[0].max_id, warnings=warnings)
 
 
-def _with_id(array: Array) -> Array:
-    max_id = _max_id(array.attributes)
-    return array if max_id is None else replace(array, max_id=max_id, is_labels=True)
-
-
-def _max_id(*holders: Mapping[str, Any] | None) -> int | None:
-    return next((value for holder in holders if isinstance(value := (holder or {}).get("maxId"), int)), None)
+def _left_out(name: str) -> str:
+    return f"{name!r} is left out, because a metadata file has that name"
 
 
 class GroupFolder(FolderEntry):
@@ -198,7 +210,7 @@ class GroupFolder(FolderEntry):
         self.hidden = builder.layout.reserved
         if self.is_small:
             taken = [child.name for child in group.children() if child.name in self.hidden]
-            self.warnings += tuple(f"{name!r} is left out, because a metadata file has that name" for name in taken)
+            self.warnings += tuple(map(_left_out, taken))
         self._group, self._path = group, path
         self._planner, self._builder = builder.planner, builder.for_members_of(group)
 
@@ -217,12 +229,16 @@ class GroupFolder(FolderEntry):
             if not arrays:
                 return None
             [attributes] = self._builder.layout.group(self._group).values()  # a native layout has one document
-            return self._planner.own_pyramid(arrays, attributes, _max_id(self._group.attributes))
+            return self._planner.own_pyramid(arrays, attributes, self._group.max_id)
         except ChunkfsError:  # the level at fault says so when it is opened
             return None
 
     def children(self) -> Iterable[Child]:
-        return [child for child in self._group.children() if child.name not in self.hidden]
+        children = list(self._group.children())
+        for name, is_folder in children:
+            if name in self._builder.layout.reserved and (is_folder or self._is_container_file(name)):
+                self._warn(_left_out(name))
+        return [child for child in children if child.name not in self.hidden]
 
     def child(self, name: str) -> Entry | None:
         try:
@@ -230,6 +246,20 @@ class GroupFolder(FolderEntry):
             return None if node is None else self._builder.entry(node, join(self._path, name))
         except Exception as error:
             return BrokenFolder.of(error, join(self._path, name), self.mtime)
+
+    def _is_container_file(self, name: str) -> bool:
+        """A name with a suffix is surely metadata, but a file called "info" may be HDF5, say."""
+        try:
+            return "." not in name and not isinstance(self._group.child(name), Blob | None)
+        except ChunkfsError:
+            return False
+
+    def _warn(self, warning: str) -> None:
+        """Of what only a listing shows. Asking for each reserved name on opening would cost a request for each."""
+        message = f"{self._path or 'the root'}: {warning}"
+        if warning not in self.warnings and message not in self._builder.said:
+            self._builder.said.add(message)
+            log.warning("%s", printable(message))
 
     def _may_lead_to_a_container(self) -> bool:
         """Readers look only into groups. A plain folder counts as one unless it plainly holds just a few files."""

@@ -51,7 +51,13 @@ def open_dataset(folder: Place, attributes: Mapping[str, Any], mtime: float) -> 
     if attributes.get("compression") is None:  # a codec list would still describe the source's compression
         attributes = {name: value for name, value in attributes.items() if name != "codecs"}
     warnings = ("its transform has a negative scale; the mirroring is not applied",) if is_mirrored(attributes) else ()
-    return Array(level=level, attributes=attributes, warnings=warnings)
+    max_id = stated_max_id(attributes)
+    is_labels = None if max_id is None else True
+    return Array(level=level, attributes=attributes, is_labels=is_labels, max_id=max_id, warnings=warnings)
+
+
+def stated_max_id(attributes: Mapping[str, Any]) -> int | None:
+    return value if isinstance(value := attributes.get("maxId"), int) else None
 
 
 def _level(volume: N5Volume, attributes: Mapping[str, Any], mtime: float) -> Level:

@@ -9,7 +9,7 @@ from typing import Any
 
 from chunkfs.errors import SourceError, UnlistableError, printable
 from chunkfs.formats.folder import Folder
-from chunkfs.formats.n5.dataset import ATTRIBUTES
+from chunkfs.formats.n5.dataset import ATTRIBUTES, stated_max_id
 from chunkfs.formats.nodes import Node, Opener
 from chunkfs.formats.orphans import lost_metadata
 from chunkfs.storage import Child, Place
@@ -28,6 +28,7 @@ class N5Group(Folder):
         format = None if attributes is None else "n5"
         hidden = frozenset({ATTRIBUTES})
         super().__init__(place, opener, format=format, attributes=attributes, hidden=hidden, mtime=mtime)
+        self.max_id = stated_max_id(attributes or {})
         self._is_in_container = True
 
     @cached_property

@@ -23,6 +23,8 @@ class BlockFolder(Group):
     def __init__(self, root: Place, attributes: Mapping[str, Any], mtime: float, steps: tuple[str, ...] = ()) -> None:
         self.mtime = mtime
         self.attributes = None if steps else attributes
+        if not steps and isinstance(dimensions := attributes.get("dimensions"), list):
+            self.opaque_rank = len(dimensions)
         self._root = root
         self._description = attributes
         self._grid = _grid(attributes)

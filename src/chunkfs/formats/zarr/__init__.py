@@ -8,6 +8,7 @@ from chunkfs.formats.zarr import meaning
 from chunkfs.formats.zarr.documents import METADATA_FILES, Document, open_level, read_document
 from chunkfs.formats.zarr.groups import ZarrGroup
 from chunkfs.formats.zarr.images import open_image
+from chunkfs.formats.zarr.masks import missing_value
 from chunkfs.formats.zarr.volumes import leftover_warnings
 from chunkfs.storage import Place
 
@@ -38,6 +39,8 @@ def _open_array(array: Document) -> Array:
         level=level,
         attributes={} if max_id is None else {"maxId": max_id},
         is_labels=is_integer and (is_marked or max_id is not None),
+        max_id=max_id,
+        missing_value=missing_value(array, level),
         warnings=tuple(leftover_warnings(level.volume)),
     )
 

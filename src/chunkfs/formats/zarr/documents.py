@@ -51,6 +51,7 @@ def open_level(array: Document) -> Level:
         name=array.place.name,
         mtime=array.file.stat.mtime,
         axes=_axes(array, len(volume.shape)),
+        has_fill=array.version == 3 or array.content.get("fill_value") is not None,
         # Not at the top level, where N5 readers would take lists such as "resolution" in the wrong axis order.
         metadata={"attributes": array.attributes} if array.attributes else {},
     )

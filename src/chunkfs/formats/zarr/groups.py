@@ -23,6 +23,7 @@ class ZarrGroup(Folder):
         super().__init__(group.place, opener, format=group.format, hidden=METADATA_FILES, mtime=group.file.stat.mtime)
         self.metadata = {"attributes": group.attributes} if group.attributes else {}
         self.warnings = warnings
+        self.lists_images = any(name in group.ome for name in ("well", "labels", "bioformats2raw.layout"))
         if member(group.ome, "scene", "coordinateTransformations"):
             self.warnings += (f'{group.place}: the transformations in "scene" are not applied to its images',)
         self._group = group

@@ -95,6 +95,7 @@ def _pyramid(
         levels=(replace(finest, metadata={**finest.metadata, "imageAttributes": group.attributes}), *coarser),
         is_labels="image-label" in ome or group.place.parent.name == "labels" or max_id is not None,
         max_id=max_id,
+        image_label=meaning.image_label(ome),
         channels=meaning.channels(ome, lengths.get("c", 1)),
         warnings=(*(f"{group.place}: {warning}" for warning in dict.fromkeys(warnings)), *leftovers),
         beside=_Labels(group, opener),

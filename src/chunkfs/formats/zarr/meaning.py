@@ -35,6 +35,19 @@ def max_id(*attributes: Any) -> int | None:
     return max((found for found in ids if found is not None and 0 <= found < 1 << 64), default=None)
 
 
+def image_label(ome: Mapping[str, Any]) -> dict[str, Any]:
+    """The colours and properties of labels, and the path of the image that they label."""
+    found: dict[str, Any] = {}
+    for name in ("colors", "properties"):
+        entries = member(ome, "image-label", name)
+        entries = entries if isinstance(entries, list) else []
+        if sound := [entry for entry in entries if type(member(entry, "label-value")) in (int, float)]:
+            found[name] = sound
+    if isinstance(path := member(ome, "image-label", "source", "image"), str):
+        found["source"] = {"image": path}
+    return found
+
+
 def _channel(entry: Any) -> Channel:
     colour = _COLOUR.fullmatch((_tolerant(text, member(entry, "color")) or "").strip().upper())
     name = _tolerant(text, member(entry, "label")) or _tolerant(text, member(entry, "name"))

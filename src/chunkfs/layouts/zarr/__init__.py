@@ -13,16 +13,17 @@ from chunkfs.layouts.entries import Documents, FixedFolder, FolderEntry
 from chunkfs.layouts.zarr import ome
 from chunkfs.layouts.zarr.attributes import array_attributes, group_attributes
 from chunkfs.layouts.zarr.chunks import Chunks, Shards
+from chunkfs.layouts.zarr.masks import masking
 from chunkfs.layouts.zarr.versions import Version, Version2, Version3
 from chunkfs.options import ExportOptions, ViewOptions
 
 
 class ZarrLayout(Layout):
-    form = Form(outer_axes="ct", declares_fill=True)
     reserved = frozenset({"zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"})
     consolidates = True
 
     def __init__(self, options: ViewOptions, export: ExportOptions | None, version: Version) -> None:
+        self.form = Form(outer_axes="ct", declares_fill=True, masks_fill=version.number == 2, keeps_image_lists=True)
         self.has_shards = version.number == 3
         super().__init__(options, export, version.compressions)
         self._version = version
@@ -47,9 +48,12 @@ class ZarrLayout(Layout):
     def _array(self, image: Image, level: ImageLevel) -> DatasetFolder:
         version, shard_shape = self._version, self._shard_shape(level)
         files = Chunks(level, version.prefix, self.compression)
-        attributes = array_attributes(image, level, keeps_own=self.options.origin == "data")
-        documents = version.array(level, attributes, self.compression, shard_shape)
-        return DatasetFolder(files, documents, Shards(files, shard_shape, version.prefix) if shard_shape else None)
+        mask = masking(level, version.number, is_lone=not image.is_pyramid)
+        attributes = array_attributes(image, level) | ({} if mask.attribute is None else {"_FillValue": mask.attribute})
+        documents = version.array(level, mask.fill_value, attributes, self.compression, shard_shape)
+        folder = DatasetFolder(files, documents, Shards(files, shard_shape, version.prefix) if shard_shape else None)
+        folder.warnings += mask.warnings
+        return folder
 
     def _shard_shape(self, level: ImageLevel) -> Vector | None:
         """Rounded up to whole chunks, which differ between levels. Channels and time stay as in a chunk."""

@@ -11,10 +11,18 @@ from chunkfs.layouts.zarr.ome import Attributes, namespaced
 # What OME-Zarr says of groups other than images. It holds for the tree too, since groups keep their paths.
 _OME_GROUP_MEMBERS = ("labels", "plate", "well", "series", "bioformats2raw.layout")
 _ABOUT_IMAGES = ("ome", "multiscales", "omero", "image-label")
+_ABOUT_PLACE = {
+    *("resolution", "voxel_size", "voxelSize", "pixelResolution", "element_size_um", "spacing", "unit"),
+    *("origin", "translate", "translation", "voxel_offset", "voxelOffset", "downsamplingFactors", "scales", "bbox"),
+    *("transform", "affine", "affineTransform", "coordinateTransformations", "GeoTransform"),
+    *("spatial:transform", "spatial:bbox", "spatial:shape"),
+    *("pixelWidth", "pixelHeight", "pixelDepth", "pixelUnit", "xOrigin", "yOrigin", "zOrigin"),  # ImageJ's
+}
+_ABOUT_PLACE_IF_LISTS = ("offset", "scale", "units")  # a single one is about the values
 
 
-def array_attributes(image: Image, level: ImageLevel, *, keeps_own: bool) -> Attributes:
-    """An array of a Zarr source keeps its own attributes, unless options may have made them untrue."""
+def array_attributes(image: Image, level: ImageLevel) -> Attributes:
+    """An array of a Zarr source keeps its own attributes, but for those that options may have made untrue."""
     calibration, ours = level.calibration, level.provenance
     ours["voxelOffset"] = calibration.voxel_offset[::-1]
     if level.attributes:
@@ -26,8 +34,12 @@ def array_attributes(image: Image, level: ImageLevel, *, keeps_own: bool) -> Att
             ours["translation"] = tidy(calibration.translate[::-1])
         if image.max_id is not None:
             ours["maxId"] = image.max_id
-    is_own = keeps_own and not image.is_pyramid and not image.is_recalibrated and level.stored.format.startswith("zarr")
-    own = ours.pop("attributes", {}) if is_own else {}
+    is_own = not image.is_pyramid and level.stored.format.startswith("zarr")
+    own = dict(ours.pop("attributes", {})) if is_own else {}
+    if level.missing_value is not None:  # each version has its own way to say it
+        own.pop("_FillValue", None)
+    if image.is_recalibrated and (placing := [name for name in own if _is_about_place(name, own[name])]):
+        ours["attributes"] = {name: own.pop(name) for name in placing}
     return {**_for_funlib(calibration), **own, "chunkfs": ours}
 
 
@@ -43,6 +55,10 @@ def group_attributes(group: Group, ome_version: str) -> Attributes:
         ours["attributes"] = outdated
     others = {name: value for name, value in own.items() if name not in (*_OME_GROUP_MEMBERS, *_ABOUT_IMAGES)}
     return others | namespaced(members, ome_version) | ({"chunkfs": ours} if ours else {})
+
+
+def _is_about_place(name: str, value: Any) -> bool:
+    return name in _ABOUT_PLACE or (name in _ABOUT_PLACE_IF_LISTS and isinstance(value, list | dict))
 
 
 def _unstamped(member: Any) -> Any:

@@ -58,7 +58,7 @@ def image_attributes(image: Image, name: str, version: str) -> Attributes:
     }
     attributes: Attributes = {"multiscales": [multiscale]}
     if image.is_labels:
-        attributes["image-label"] = {}
+        attributes["image-label"] = dict(image.image_label)
     elif any(map(any, image.channels)):
         dtype, count = image.finest.dataset.dtype, len(image.channels)
         attributes["omero"] = {"channels": [_channel(*each, count, dtype) for each in enumerate(image.channels)]}

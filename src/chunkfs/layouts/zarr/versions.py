@@ -26,7 +26,12 @@ class Version(ABC):
 
     @abstractmethod
     def array(
-        self, level: ImageLevel, attributes: Attributes, compression: Compression, shard_shape: Vector | None
+        self,
+        level: ImageLevel,
+        fill: np.generic | None,
+        attributes: Attributes,
+        compression: Compression,
+        shard_shape: Vector | None,
     ) -> Documents: ...
 
     @abstractmethod
@@ -41,7 +46,12 @@ class Version3(Version):
         return {"zarr.json": {"zarr_format": 3, "node_type": "group", "attributes": attributes}}
 
     def array(
-        self, level: ImageLevel, attributes: Attributes, compression: Compression, shard_shape: Vector | None
+        self,
+        level: ImageLevel,
+        fill: np.generic | None,
+        attributes: Attributes,
+        compression: Compression,
+        shard_shape: Vector | None,
     ) -> Documents:
         dataset = level.dataset
         little_endian = _named("bytes", endian="little")
@@ -56,7 +66,7 @@ class Version3(Version):
             "data_type": dataset.dtype.name,
             "chunk_grid": _named("regular", chunk_shape=(shard_shape or dataset.chunk_shape)[::-1]),
             "chunk_key_encoding": _named("default", separator="/"),
-            "fill_value": _fill(dataset.fill_value),
+            "fill_value": _fill(fill),
             "codecs": codecs,
             "dimension_names": level.calibration.axes[::-1],
             "attributes": attributes,
@@ -87,7 +97,12 @@ class Version2(Version):
         return {".zgroup": {"zarr_format": 2}, ".zattrs": attributes}
 
     def array(
-        self, level: ImageLevel, attributes: Attributes, compression: Compression, shard_shape: Vector | None
+        self,
+        level: ImageLevel,
+        fill: np.generic | None,
+        attributes: Attributes,
+        compression: Compression,
+        shard_shape: Vector | None,
     ) -> Documents:
         dataset = level.dataset
         compressor = {
@@ -101,7 +116,7 @@ class Version2(Version):
             "chunks": dataset.chunk_shape[::-1],
             "dtype": dataset.dtype.str,
             "compressor": compressor,
-            "fill_value": _fill(dataset.fill_value),
+            "fill_value": _fill(fill),
             "order": "C",
             "filters": None,
             "dimension_separator": "/",
@@ -117,6 +132,6 @@ def _named(name: str, **configuration: Any) -> dict[str, Any]:
     return {"name": name, "configuration": configuration}
 
 
-def _fill(value: np.generic) -> Any:
+def _fill(value: np.generic | None) -> Any:
     """NaN and the infinities become the strings that Zarr wants when the document is written."""
-    return value.item()
+    return None if value is None else value.item()

@@ -1,0 +1,128 @@
+"""What a Zarr source says of its values, labels and wells, as the Zarr layouts pass it on."""
+
+import json
+
+import numpy as np
+import pytest
+import zarr
+
+import chunkfs
+from support.commands import invoke
+from support.voxels import labels, noise
+from support.zarrs import write_group, write_ome_group, write_ome_zarr, write_zarr
+
+pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
+
+# In chunks of 2 x 2: one of only missing values and one of only zeros, so each version's writer leaves one out.
+VALUES = np.array([[np.nan, np.nan, 0, 0, 1.5, 0, np.nan, 2]] * 4)
+PACKED = {"dtype": "i2", "scale_factor": 0.5, "_FillValue": -9999}
+ENCODINGS = {"packed": PACKED, "float": {"dtype": "f4", "_FillValue": -1.5}, "nan": {}, "bare": {"_FillValue": None}}
+COLOURED = {
+    "colors": [{"label-value": 1, "rgba": [1, 2, 3, 255]}],
+    "properties": [{"label-value": 1, "class": "cell"}],
+}
+
+
+def write_with_xarray(path, version, encodings, values=VALUES, **attributes):
+    import xarray
+
+    dataset = xarray.Dataset(dict.fromkeys(encodings, (("y", "x"), values, attributes)))
+    encoding = {name: {**each, "chunks": (2, 2)} for name, each in encodings.items()}
+    dataset.to_zarr(path, zarr_format=version, consolidated=False, encoding=encoding)
+    return path
+
+
+def read_with_xarray(path):
+    import xarray
+
+    return xarray.open_zarr(path, consolidated=False, chunks=None)
+
+
+def export(source, layout, *flags):
+    """Gives the warnings. The export lies beside the source."""
+    return invoke("export", source, source.parent / "out", "--layout", layout, *flags).err
+
+
+@pytest.mark.parametrize("layout", ["zarr2", "zarr3"])
+@pytest.mark.parametrize("version", [2, 3])
+def test_xarray_masks_the_same_values_in_either_version(tmp_path, version, layout):
+    assert export(write_with_xarray(tmp_path / "in", version, ENCODINGS), layout) == ""
+    for name in ENCODINGS:
+        np.testing.assert_array_equal(read_with_xarray(tmp_path / "out")[name], VALUES, name)
+        stored, shown = (zarr.open_array(tmp_path / top / name, mode="r")[:] for top in ("in", "out"))
+        np.testing.assert_array_equal(shown, stored, name)
+
+
+@pytest.mark.parametrize("layout", ["zarr2", "zarr3"])
+def test_a_mask_beside_a_null_fill_value_is_kept(tmp_path, layout):
+    write_group(tmp_path / "in", version=2)
+    attributes = {"_ARRAY_DIMENSIONS": ["x"], "_FillValue": 7.0}
+    write_zarr(tmp_path / "in/v", np.array([0, 7.0]), chunk=2, version=2, fill_value=None, attributes=attributes)
+    export(tmp_path / "in", layout)
+    np.testing.assert_array_equal(read_with_xarray(tmp_path / "out").v, [0, np.nan])
+
+
+@pytest.mark.parametrize(
+    ("values", "encoding", "flags", "warning"),
+    [
+        (np.eye(4, dtype="i2"), {}, [], "will mask each 0"),
+        (VALUES, PACKED, ["--crop", "2:,:", "--origin", "zero"], "will mask each 0 and not -9999"),
+        (np.eye(4, dtype="c8"), {"_FillValue": 1 + 0j}, [], "will not mask (1+0j)"),
+    ],
+)
+def test_a_mask_that_cannot_be_kept_gets_a_warning(tmp_path, values, encoding, flags, warning):
+    assert warning in export(write_with_xarray(tmp_path / "in", 3, {"v": encoding}, values), "zarr2", *flags)
+
+
+@pytest.mark.parametrize(("flags", "part"), [(["--crop", "3:8,:"], np.s_[:, 3:]), (["--origin", "zero"], np.s_[:])])
+def test_options_move_only_the_attributes_about_position(tmp_path, flags, part):
+    place = {"offset": [8, 8], "resolution": [4, 4]}
+    export(write_with_xarray(tmp_path / "in", 2, {"v": PACKED}, units="K", note="a", **place), "zarr2", *flags)
+    shown = read_with_xarray(tmp_path / "out").v
+    np.testing.assert_array_equal(shown, VALUES[part])
+    ours = shown.attrs.pop("chunkfs")
+    moved, kept = (place, {}) if "--crop" in flags else (None, place)
+    assert (ours.get("attributes"), shown.attrs) == (moved, {"units": "K", "note": "a", **kept})
+
+
+@pytest.mark.parametrize(("version", "fill", "declared"), [(2, None, None), (2, 0, 0), (3, 0, 0)])
+def test_the_fill_value_is_null_only_if_that_of_the_source_is(tmp_path, version, fill, declared):
+    write_zarr(tmp_path / "in", noise((4, 4)), chunk=2, version=version, fill_value=fill)
+    with chunkfs.open(tmp_path / "in", layout="zarr2") as tree:
+        assert json.loads(tree.read_bytes(".zarray"))["fill_value"] == declared
+
+
+def write_well(path, dtype="uint8"):
+    write_ome_group(path, {"well": {"images": [{"path": "0"}]}}, version=2)
+    write_ome_zarr(path / "0", [noise((4, 4, 2)).astype(dtype)], axes="xyc", version=2)
+    write_ome_group(path / "0/labels", {"labels": ["cells"]}, version=2)
+    extra = {"image-label": {**COLOURED, "source": {"image": "../../"}}}
+    write_ome_zarr(path / "0/labels/cells", [labels((4, 4), "uint32")], axes="xy", version=2, extra=extra)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layout", "channels", "cause"),
+    [
+        ("uint8", "zarr3", "split", "--channels split"),
+        ("complex64", "zarr2", "axis", "its complex or structured type"),
+        ("uint8", "zarr3", "axis", None),
+        ("uint8", "n5", "split", None),
+    ],
+)
+def test_a_well_whose_image_becomes_a_group_gets_a_warning(tmp_path, dtype, layout, channels, cause):
+    said = export(write_well(tmp_path / "in", dtype), layout, "--channels", channels)
+    assert f"0: is listed as an image, but {cause}" in said if cause else "is listed" not in said
+
+
+@pytest.mark.parametrize(
+    ("top", "channels", "has_source"),
+    [("", "axis", True), ("0", "axis", True), ("0", "split", False), ("0/labels", "axis", False)],
+)
+def test_labels_keep_colours_and_properties_and_a_source_that_holds(tmp_path, top, channels, has_source):
+    from ome_zarr_models import v05
+
+    invoke("export", write_well(tmp_path / "in") / top, tmp_path / "out", "--layout", "zarr3", "--channels", channels)
+    group = zarr.open_group(next((tmp_path / "out").rglob("cells")), mode="r")
+    assert group.attrs["ome"]["image-label"] == COLOURED | ({"source": {"image": "../../"}} if has_source else {})
+    assert v05.ImageLabel.from_zarr(group)
