@@ -195,6 +195,13 @@ def test_slabs_are_decoded_once_with_a_cache_for_a_quarter_of_them(tmp_path, dec
     assert crop or len(decodes) == 32 // thickness
 
 
+def test_a_fill_goes_slab_by_slab_so_that_it_decodes_each_once(tmp_path, decodes):
+    source = write_n5(tmp_path / "slabs", noise((256, 256, 256)), chunk=(256, 256, 8), compression="blosc")
+    flags = "--levels", 2, "--block-size", 16, "--cache-size", "1500K", "--threads", 1
+    invoke("cache", "fill", source, "--disk-cache", tmp_path / "cache", *flags)
+    assert len(decodes) == 32
+
+
 def test_info_shows_which_levels_are_computed(source):
     rows = invoke("info", source, "--levels", 2, "--downsample", "mode").out.splitlines()
     assert ["computed (mode)" in row for row in rows if row.split()[0] in ("s0", "s1")] == [False, True]

@@ -65,10 +65,9 @@ class ComputedChunks(ChunkSource[Version | Deferred]):
         self._blank = base.blank if is_filled else 0
         self._splits_pairs = halving.splits_pairs(finer.chunk_shape)
         # A stored chunk that several of ours draw on is halved once, and then takes an eighth of the room in the cache.
-        is_wider = any(
-            side > own * by for side, own, by in zip(finer.chunk_shape, chunk_shape, halving.factors, strict=True)
-        )
-        self.halves_slabs = below is None and is_wider and not self._splits_pairs
+        sides = zip(finer.chunk_shape, chunk_shape, halving.factors, strict=True)
+        self._sharing = [max(1, side / (own * by)) for side, own, by in sides]  # our cells per finer chunk
+        self.halves_slabs = below is None and max(self._sharing) > 1 and not self._splits_pairs
         canvases = self.chunk_bytes * (1 + 2 * self._splits_pairs * Box.of(halving.factors).size)
         self._bytes_per_thread: int = canvases + (
             below._bytes_per_thread if below else 3 * finer.chunk_bytes + finer.source.working_bytes(1)
@@ -94,7 +93,7 @@ class ComputedChunks(ChunkSource[Version | Deferred]):
         return padded
 
     def scan(self, cells: Box) -> Iterator[list[Cell] | SourceError]:
-        """By halving the box, so that the cost follows what is stored. Neighbours come together."""
+        """By halving the box, so that the cost follows what is stored. Cells that share chunks come together."""
         if cells.size <= (FEW if self.is_remote else 8):
             found = zip(cells.points(), self.map(self._may_exist, cells.points()), strict=True)
             if batch := [cell for cell, may_exist in found if may_exist]:
@@ -108,7 +107,8 @@ class ComputedChunks(ChunkSource[Version | Deferred]):
             if cells.size > FEW**2:
                 yield error
                 return
-        axis = cells.shape.index(max(cells.shape))
+        lengths = [count / shared * (count > 1) for count, shared in zip(cells.shape, self._sharing, strict=True)]
+        axis = lengths.index(max(lengths))
         middle = cells.start[axis] + (1 << (cells.shape[axis] - 1).bit_length() - 1)
         yield from self.scan(Box(cells.start, (*cells.stop[:axis], middle, *cells.stop[axis + 1 :])))
         yield from self.scan(Box((*cells.start[:axis], middle, *cells.start[axis + 1 :]), cells.stop))
