@@ -17,6 +17,8 @@ from support.readers import attributes_of, read_tree
 from support.samples import FORMATS, is_metadata
 from support.voxels import noise
 
+pytestmark = pytest.mark.xdist_group("faults")  # so that the report is made once
+
 ARRAY = noise((24, 8, 8), "uint32")  # three chunks, which WKW and sharded Zarr keep in two files
 SAMPLES = {name: (format.write, {format.dataset: ARRAY}) for name, format in FORMATS.items()} | {
     name: (write, {f"{group}/s0".lstrip("/"): ARRAY, f"{group}/s1".lstrip("/"): half(ARRAY)})
