@@ -65,10 +65,13 @@ class Survey:
 
     def version(self, box: Box) -> Version | None:
         def survey() -> Version | None:
-            is_empty = self.footprint.cells(box).size > FEW and not self.footprint.has_any(box)
+            is_empty = stored.size > FEW and not self.footprint.has_any(box)
             return None if is_empty else version_of(self.pieces(box))
 
-        return self._cache.get((self._identity, "version", box, self._cache.epoch()), survey)
+        # Just above the stored level, all the boxes that draw on the same slabs have one version.
+        stored = self.footprint.cells(box)
+        deciding = box if self._below else (self._halving.below(box).cells(self._finer.chunk_shape), stored)
+        return self._cache.get((self._identity, "version", deciding, self._cache.epoch()), survey)
 
     def pieces(self, box: Box) -> list[Piece]:
         finer, fine = self._finer, self._halving.below(box)
