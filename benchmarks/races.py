@@ -45,8 +45,8 @@ def timed(setup: Callable[[], AbstractContextManager[Any]], read: Callable[[Any]
 
     def run() -> float:
         expected = truth()
+        np.ones(1 << 30, np.uint8)  # a virtual machine hands idle memory back, and is slow to get it again
         with setup() as place:
-            np.ones(1 << 30, np.uint8)  # a virtual machine hands idle memory back, and is slow to get it again
             start = time.perf_counter()
             result = read(place)
             seconds = time.perf_counter() - start

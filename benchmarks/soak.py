@@ -75,13 +75,13 @@ def long_sweep(volumes: Volumes, minutes: float) -> Iterator[Result]:
     voxels, cells, peaks = image()[:64, :64].repeat(2, 2), DEEP_CELLS, []
     truth = {(x, y, z): voxels[8 * x :, 8 * y :, 8 * z :][:8, :8, :8].tobytes("F") for x, y, z in cells}
     with tempfile.TemporaryDirectory(dir=volumes.folder) as folder:
-        sharding = sharding_spec(preshift=3, minishard=3, shard=7)
+        sharding = sharding_spec("identity", preshift=3, minishard=3, shard=7)
         create_precomputed(Path(folder, "0"), voxels.shape, "uint8", chunk=(8, 8, 8), sharding=sharding)[..., 0] = (
             voxels
         )
         for copy in range(1, 125):
             shutil.copytree(f"{folder}/0", f"{folder}/{copy}", copy_function=os.link)
-        with mounts.chunkfs(folder, "--cache-size", "16M") as root:
+        with mounts.chunkfs(folder, "--cache-size", "16M", "--no-prefetch") as root:
             for copy in range(125):
                 dataset = root / f"{copy}/s0"
                 assert all(read_file(dataset, cell)[16:] == truth[cell] for cell in cells), "wrong voxels"
