@@ -45,7 +45,7 @@ def timed(setup: Callable[[], AbstractContextManager[Any]], read: Callable[[Any]
 
     def run() -> float:
         expected = truth()
-        np.ones(1 << 30, np.uint8)  # a virtual machine hands idle memory back, and is slow to get it again
+        np.ones(1 << 29, np.uint8)  # a virtual machine hands idle memory back, and is slow to get it again
         with setup() as place:
             start = time.perf_counter()
             result = read(place)

@@ -203,7 +203,7 @@ def test_every_check_runs_and_any_can_fail_the_whole(machine, failing):
     lint, layout, *others = machine.calls[-5:]
     assert re.match(r"ruff check \. .*scripts/plain", lint)
     assert re.match(r"ruff format --check \. .*scripts/plain", layout)
-    assert others == ["mypy", "lint-imports --no-logo", "pytest -n 2 -k word"]
+    assert others == ["mypy", "lint-imports --no-logo", "pytest -n 2 --dist loadgroup -k word"]
 
 
 @pytest.mark.parametrize(("tests", "corpus", "code"), [(0, None, 0), (1, None, 1), (0, 0, 0), (0, 1, 1), (1, 0, 1)])
