@@ -80,6 +80,20 @@ def test_other_libraries_read_what_is_exported(tmp_path, dest, compression):
     assert ((dest / "s0/0/0/0").stat().st_size < 16**3) == (compression != "raw")
 
 
+def test_an_array_with_an_added_source_has_each_chunk_written_once(source, tmp_path, dest):
+    array = write_n5(tmp_path / "array", VOXELS)
+    assert "plain file" not in invoke("export", array, dest, "--add", f"em={source}").out
+    np.testing.assert_array_equal(read_n5(dest), VOXELS)
+    np.testing.assert_array_equal(read_n5(dest / "em/s0"), VOXELS)
+
+
+def test_a_resumed_export_says_what_the_source_has_lost(source, dest):
+    written = interrupt(source, dest)
+    for chunk in source.glob("*/*"):
+        chunk.unlink()
+    assert f"no longer has data for {len(written)} of the files" in invoke("export", source, dest).err
+
+
 def test_java_reads_exported_lz4(tmp_path, dest):
     voxels = np.concatenate([labels((32, 32, 32)), noise((32, 32, 32), "uint64")])  # packed and stored segments
     invoke("export", write_precomputed(tmp_path / "em", voxels, chunk=(32, 32, 32)), dest, "--compression", "lz4")

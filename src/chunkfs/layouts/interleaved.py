@@ -1,7 +1,7 @@
 """Files that an export writes side by side, because each holds a little of many source chunks."""
 
 from abc import abstractmethod
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 
 from chunkfs.codecs import Bytes
 from chunkfs.grid import Cell
@@ -13,8 +13,12 @@ class InterleavedFiles(StoredFiles):
     """Every cell has a file. With no metadata to write last, an export names the files only once all are there."""
 
     @abstractmethod
-    def sets(self) -> Iterator[list[Cell]]:
-        """All cells, gathered so that those of one set have the same sources."""
+    def sets(self, cells: Iterable[Cell]) -> Iterator[list[Cell]]:
+        """Ascending cells, gathered into those that are made together. That may differ between processes."""
+
+    @abstractmethod
+    def sources_of_set(self, cell: Cell) -> Sources:
+        """Of the whole set that `cell` belongs to."""
 
     @abstractmethod
     def pieces(self, cells: Sequence[Cell], sources: Sources) -> Generator[tuple[Cell, Bytes], None, None]:

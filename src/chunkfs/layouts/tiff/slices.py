@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -89,9 +89,7 @@ class Slices(ChunkFiles, InterleavedFiles):
 
     def layer(self, cell: Cell) -> Layer:
         """Looked up once for all the slices that cut through it."""
-        source, cache, cells = self.dataset.source, self.dataset.engine.cache, self.source_cells(cell)
-        key = source.identity, "layer", cells, cache.epoch()
-        return cache.get(key, lambda: Layer(self.dataset, source.find_all(cells), self.level.stored.mtime))
+        return self._layer(self.source_cells(cell))
 
     def find(self, cell: Cell) -> Sources:
         return list(self.layer(cell).versions.items())
@@ -104,13 +102,16 @@ class Slices(ChunkFiles, InterleavedFiles):
 
     compressed = parts
 
-    def sets(self) -> Iterator[list[Cell]]:
-        cells = (self._axes.own((0, 0, z, 0), 0) for z in range(self.shape_xyzc[2]))
+    def sets(self, cells: Iterable[Cell]) -> Iterator[list[Cell]]:
+        by_band = itertools.groupby(cells, lambda cell: self._deep_bands.at_slice(self.z(cell))[0])
+        return (list(alike) for _, alike in by_band)
 
-        def origin(cell: Cell) -> tuple[int, Box]:
-            return self._deep_bands.at_slice(self.z(cell))[0], self.source_cells(cell)
-
-        return (list(alike) for _, alike in itertools.groupby(cells, origin))
+    def sources_of_set(self, cell: Cell) -> Sources:
+        """A band may span two layers, and computed levels are made from all of it."""
+        first = self.z(cell) - self._deep_bands.at_slice(self.z(cell))[1]
+        start, stop = max(first, 0), min(first + self._export_depth, self.shape_xyzc[2])
+        cells = Box(self._axes.own((0, 0, start, 0), 0), self._axes.own((1, 1, stop, 1), 1))
+        return list(self._layer(self.dataset.geometry.source_cells(cells)).versions.items())
 
     def pieces(self, cells: Sequence[Cell], sources: Sources) -> Generator[tuple[Cell, Bytes], None, None]:
         """A band goes to all its slices at once, so that the layer need not be kept."""
@@ -141,6 +142,11 @@ class Slices(ChunkFiles, InterleavedFiles):
                 f"one {what} of source chunks does not fit in the cache, so reading the slices in order may decode "
                 f"each {times} times; pass --cache-size {math.ceil(need / 2**20)}M or more, or a smaller --crop"
             )
+
+    def _layer(self, source_cells: Box) -> Layer:
+        source, cache = self.dataset.source, self.dataset.engine.cache
+        key = source.identity, "layer", source_cells, cache.epoch()
+        return cache.get(key, lambda: Layer(self.dataset, source.find_all(source_cells), self.level.stored.mtime))
 
     @property
     def _step(self) -> tuple[int, ...]:

@@ -59,6 +59,8 @@ def take_inventory(tree: Tree, top: str) -> Inventory:
             raise error.detached()
         if path.rpartition("/")[2] == WORK_FOLDER:
             raise SourceError("belongs to an unfinished export; finish that first", path)
+        if folder.is_inside_array:  # the walk enters an array that has added sources beside its chunks
+            continue
         inventory.folders[path] = folder
         documents = tree.layout.as_root(tree.documents(path)) if path == top else tree.documents(path)
         inventory.last_files |= {join(path, name): to_json(document) for name, document in documents.items()}

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 
 from chunkfs.errors import SourceChangedError, SourceError, UnlistableError, printable
+from chunkfs.grid import Cell
 from chunkfs.layouts.chunks import StoredFiles
 from chunkfs.layouts.entries import FileEntry
 from chunkfs.layouts.interleaved import InterleavedFiles
@@ -130,8 +131,8 @@ def _confirm(tree: Tree, top: str, before: Inventory, tally: Tally) -> Inventory
 def _named_last(inventory: Inventory) -> Iterator[str]:
     """The files that end in UNFINISHED until all are written."""
     for path, files in inventory.datasets():
-        for cells in files.sets() if isinstance(files, InterleavedFiles) else ():
-            yield from (join(path, files.names.path(cell)) for cell in cells)
+        if isinstance(files, InterleavedFiles):
+            yield from (join(path, files.names.path(cell)) for cell in files.dataset.grid.points())
 
 
 def _clear_outdated(tree: Tree, job: Job, inventory: Inventory) -> None:
@@ -154,9 +155,13 @@ def _clear_outdated(tree: Tree, job: Job, inventory: Inventory) -> None:
             return target, False
         raise ExportError(f"{destination.root}/{target}: is not in the source, or no longer; move it away to resume")
 
+    lost = 0
     for target, wanted in tree.map(is_wanted, destination.files()):
         if not wanted:
             destination.remove(target)
+            lost += target.rpartition("/")[2] not in tree.layout.reserved
+    if lost:
+        _warn(f"the source no longer has data for {lost:,} of the files that an earlier run wrote; they are removed")
 
 
 def _plan_files(job: Job, inventory: Inventory, task_bytes: int, warn: Callable[[str], None]) -> Iterator[Files]:
@@ -182,7 +187,13 @@ def _plan_chunks(job: Job, inventory: Inventory, task_bytes: int) -> Iterator[Ch
         signatures = {path: signature_of(files) for path, files in alike.items()}
         size = sum(files.dataset.chunk_bytes for files in alike.values())
         first = next(iter(alike.values()))
-        for cells in first.sets() if isinstance(first, InterleavedFiles) else pack(first.scan(), size, task_bytes):
+        for cells in _batches(first, size, task_bytes):
             if isinstance(cells, SourceError):
                 raise cells
             yield Chunks(job, signatures, cells, len(cells) * size, stage_of(first))
+
+
+def _batches(files: StoredFiles, file_bytes: int, task_bytes: int) -> Iterator[list[Cell] | SourceError]:
+    if isinstance(files, InterleavedFiles):
+        return files.sets(files.dataset.grid.points())
+    return pack(files.scan(), file_bytes, task_bytes)

@@ -101,7 +101,8 @@ def _write_chunks(tree: Tree, task: Chunks, path: str, tally: Tally) -> None:
         raise SourceChangedError("its metadata changed during the export", path or tree.name)
     signature = task.datasets[path] + link_levels(tree, path, files, job.destination, job.top)
     if isinstance(files, InterleavedFiles):
-        _write_interleaved(task, path, signature, files, tally)
+        for cells in files.sets(task.cells):  # a worker with less memory than the planner has smaller sets
+            _write_set(job, path, signature, files, cells, tally)
         return
     signatures = [signature, *(version1.signatures(folder) if job.destination.is_from_version_1 else ())]
 
@@ -131,11 +132,11 @@ def _write_chunks(tree: Tree, task: Chunks, path: str, tally: Tally) -> None:
     tally.kept += len(kept)
 
 
-def _write_interleaved(task: Chunks, path: str, signature: str, files: InterleavedFiles, tally: Tally) -> None:
-    job, sources = task.job, files.find(task.cells[0]) or ()
+def _write_set(job: Job, path: str, signature: str, files: InterleavedFiles, cells: list[Cell], tally: Tally) -> None:
+    sources = files.sources_of_set(cells[0])
     origin = _origin(signature, files, sources)
     origin = origin and digest(origin).hex()  # it may spell out a great many chunks
-    targets = {cell: job.chunk_target(path, files, cell) + UNFINISHED for cell in task.cells}
+    targets = {cell: job.chunk_target(path, files, cell) + UNFINISHED for cell in cells}
     wanted = {cell: target for cell, target in targets.items() if not job.destination.holds(target, origin)}
     if wanted:
         with closing(files.pieces(list(wanted), sources)) as data:
