@@ -127,6 +127,30 @@ def test_damage_is_shown_and_spoils_no_other_image(client, tmp_path):
     assert [layer["name"] for layer in site.layers()] == ["fine", "torn"]
 
 
+@pytest.mark.parametrize("loss", ["metadata", "folder"])
+def test_the_chunks_of_an_image_that_is_lost_are_not_absent(client, tmp_path, loss):
+    write_n5(tmp_path / "other", noise(SHAPE))
+    source, site = write_precomputed(tmp_path / "em", noise(SHAPE)), client(tmp_path)
+    routes = "volumes/~em/s0/c/0/0/0", "volumes/~em/quick/s0/c/0/0/0"
+    assert [site.get(route).status for route in routes] == [200, 200]
+    (source / "info").unlink() if loss == "metadata" else shutil.rmtree(source)
+    site.tree.refresh()
+    assert min(site.get(route).status for route in routes) >= 500
+
+
+@pytest.mark.parametrize("level", ["s0", "s1"])
+def test_the_chunks_of_a_level_that_is_damaged_later_are_not_absent(client, tmp_path, level):
+    write_n5(tmp_path / "s0", noise(SHAPE))
+    write_n5(tmp_path / "s1", noise((8, 8, 4)), attributes={"downsamplingFactors": [2, 2, 2]})
+    site, route = client(tmp_path), f"volumes/~/{level}/c/0/0/0"
+    assert site.get(route).status == 200
+    (tmp_path / level / "attributes.json").write_text("{")
+    site.tree.refresh()
+    assert site.get(route).status == 500
+    assert f"{level}/attributes.json".encode() in site.get(route).body
+    assert site.get("volumes/~/s2/zarr.json").status == 404
+
+
 def test_a_large_folder_is_listed_in_steps(client, tmp_path):
     write_n5(tmp_path / "v0", noise((4, 4)))
     for index in range(1, 60):

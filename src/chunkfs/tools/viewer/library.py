@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote_to_bytes
 
 from chunkfs.cache import Cache
+from chunkfs.errors import SourceChangedError
 from chunkfs.images.image import Image
 from chunkfs.layouts.entries import Entry
 from chunkfs.tools.viewer.sample import Sample, take_sample
-from chunkfs.tools.viewer.volume import RelatedFolder, descend, open_volume
-from chunkfs.tree import Tree
+from chunkfs.tools.viewer.volume import METADATA, QUICK, RelatedFolder, descend, open_volume
+from chunkfs.tree import Tree, join
 
 T = TypeVar("T")
 
@@ -40,7 +42,22 @@ class Library:
         return self._kept(path, ("related", kind), open_one)
 
     def file(self, path: str, steps: Sequence[str]) -> Entry | None:
-        """One of those from which Neuroglancer reads the image."""
+        """One of those from which Neuroglancer reads the image.
+
+        Who asks for a chunk or a mesh has seen its metadata. So if its level or store is not there, that was lost.
+        """
+        holder = steps[: 2 if steps and steps[0] == QUICK else 1]
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if (entry := self._entry(path, steps)) is not None or self._entry(path, holder) is not None:
+                return entry
+        if len(steps) == len(holder) or steps[-1] in METADATA:
+            return None
+        where, error = join(path, holder[-1]), None
+        with suppress(FileNotFoundError, NotADirectoryError):
+            error = self.tree.folder(where).error
+        raise error.detached() if error else SourceChangedError("is not in the source, or no longer", where)
+
+    def _entry(self, path: str, steps: Sequence[str]) -> Entry | None:
         volume = self._kept(path, "volume", open_volume)
         if steps and volume.child(steps[0]) is None and (related := self.related(path, steps[0])):
             return descend(related, steps[1:])

@@ -28,6 +28,7 @@ from chunkfs.limits import MAX_INDEX_BYTES, check_size
 from chunkfs.tools.placement import factors, offsets
 
 QUICK = "quick"
+METADATA = ("zarr.json", "info")
 
 _QUICK_BYTES = 32 << 20
 _DRAWABLE = ("uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "float32")
