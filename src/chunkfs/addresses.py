@@ -13,7 +13,7 @@ _STEP = re.compile(r"\|(neuroglancer-precomputed|n5|zarr[23]?|zip|auto)(?::|$|(?
 
 
 def normalise_source(source: str | bytes | os.PathLike[str]) -> str:
-    """A URL or an absolute path, which this function leaves as it is. A path that exists is always taken literally."""
+    """A URL or an absolute path, which a second call leaves as it is. A path that exists is always taken literally."""
     text = _OLD_PREFIX.sub("", os.fsdecode(source))
     path = re.sub(r"^file://(localhost(?=/))?", "", text)
     if not path:
@@ -24,7 +24,7 @@ def normalise_source(source: str | bytes | os.PathLike[str]) -> str:
         plain = _without_steps(path)
         path = _unescape(plain) if text != path and not os.path.lexists(plain) else plain
         path = path if os.path.lexists(path) else os.path.expanduser(path)
-    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+    return _without_dots(path if os.path.isabs(path) else os.path.join(os.getcwd(), path))
 
 
 def normalise_url(url: str) -> str:
@@ -59,6 +59,15 @@ def _without_steps(text: str, has_query: bool = False) -> str:
         folder, mark, query = outer.partition("?") if has_query else (outer, "", "")
         outer = f"{folder.rstrip('/')}/{paths[0]}{mark}{query}"
     return ZIP_STEP.join((outer, *filter(None, paths[1:])))
+
+
+def _without_dots(path: str) -> str:
+    """Titles and names are made from a path. Links stay as they were typed, unless a .. leads out of one."""
+    outer, mark, inner = (path, "", "") if os.path.lexists(path) else path.partition(ZIP_STEP)
+    if {".", ".."}.isdisjoint(outer.split("/")):
+        return path
+    short, real = os.path.normpath(outer), os.path.realpath(outer)
+    return (short if os.path.realpath(short) == real else real) + mark + inner
 
 
 def _unescape(text: str) -> str:

@@ -58,3 +58,12 @@ def test_home_and_escapes_are_understood_unless_the_path_exists_as_written(tmp_p
 def test_normalising_twice_changes_nothing(start, parts):
     once = normalise_source(start + "".join(parts))
     assert normalise_source(once) == once
+
+
+def test_dots_leave_the_path_and_it_still_means_the_same(tmp_path, monkeypatch):
+    (tmp_path / "a/b").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("a/b")
+    monkeypatch.chdir(tmp_path / "a")
+    meanings = {".": "a", "b/../": "a", "../link/.": "link", "../link/..": "a", "./*.tif": "a/*.tif"}
+    for typed, meant in (meanings | {"../z.zip|zip:b/../c": "z.zip|zip:b/../c"}).items():
+        assert normalise_source(typed) == f"{tmp_path}/{meant}"
