@@ -12,6 +12,7 @@ from support.commands import invoke
 from support.frames import write_b2nd
 from support.n5 import set_attributes, write_n5
 from support.readers import attributes_of, read_tree
+from support.samples import FORMATS
 from support.servers import faulty_server
 from support.voxels import noise
 from support.zarrs import write_group, write_ome_zarr, write_zarr
@@ -76,6 +77,17 @@ def test_outside_a_container_it_passes_through_and_the_tools_report_it(tmp_path,
         assert f"{lost}: holds " in invoke("export", root, tmp_path_factory.mktemp("out"), code=1).err
 
 
+@pytest.mark.parametrize("name", ["precomputed-raw", "precomputed-shards", "precomputed-labels"])
+def test_a_precomputed_volume_that_lost_its_info_passes_through_and_is_reported(tmp_path, tmp_path_factory, name):
+    FORMATS[name].write(tmp_path / "whole", ARRAY.astype("uint32"))
+    (FORMATS[name].write(tmp_path / "lost", ARRAY.astype("uint32")) / "info").unlink()
+    file = min((tmp_path / "lost/8_8_8").iterdir())
+    with chunkfs.open(tmp_path) as tree:
+        assert tree.read_bytes(f"lost/8_8_8/{file.name}") == file.read_bytes()
+    assert invoke("verify", tmp_path, code=1).out.count("holds precomputed data") == 1
+    assert "lost/8_8_8: holds " in invoke("export", tmp_path, tmp_path_factory.mktemp("out"), code=1).err
+
+
 def test_a_dataset_whose_attributes_were_replaced_is_no_group(tmp_path):
     (write_n5(container("n5", tmp_path) / "em", ARRAY) / "attributes.json").write_text('{"note": 1}')
     with chunkfs.open(tmp_path) as tree, pytest.raises(SourceError, match="describes no dataset"):
@@ -101,6 +113,7 @@ def test_a_zarr_2_group_that_lost_its_zgroup_is_marked_and_its_arrays_still_open
         {"1.2.840.1": bytes(128) + b"DICM", "1.2.840.2": bytes(128) + b"DICM"},
         {"c/1/2": b"int main() {}"},
         {"0/0/0": b""},
+        {"0.shard": b"of some database, and not of Neuroglancer"},
     ],
     ids=lambda files: next(iter(files)),
 )

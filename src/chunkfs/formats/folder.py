@@ -6,8 +6,8 @@ from functools import cached_property, partial
 from typing import Any
 
 from chunkfs.errors import SourceError
+from chunkfs.formats.lost_metadata import CHUNK_STEP, lost_array_metadata, lost_group_metadata, lost_info
 from chunkfs.formats.nodes import Group, Node, Opener, Unopened
-from chunkfs.formats.orphans import CHUNK_STEP, lost_group_metadata, lost_metadata
 from chunkfs.storage import Child, Place, Presence
 
 # Readers ask for these to learn what a folder is. Where the store cannot tell, they are taken to be no folders.
@@ -41,11 +41,13 @@ class Folder(Group):
     @cached_property
     def damage(self) -> SourceError | None:  # type: ignore[override]
         """Found on demand, since it takes a look at the content."""
-        return self._lost_array or (lost_group_metadata(self._place) if self.format is None else None)
+        if self._lost_array or self.format is not None:
+            return self._lost_array
+        return lost_group_metadata(self._place) or lost_info(self._place)
 
     @cached_property
     def _lost_array(self) -> SourceError | None:
-        return lost_metadata(self._place) if self.format is None else None
+        return lost_array_metadata(self._place) if self.format is None else None
 
     def children(self) -> Iterable[Child]:
         # A file may turn out to be a container, which shows as a folder; only opening it would tell.

@@ -9,9 +9,9 @@ from typing import Any
 
 from chunkfs.errors import SourceError, UnlistableError, printable
 from chunkfs.formats.folder import Folder
+from chunkfs.formats.lost_metadata import lost_array_metadata
 from chunkfs.formats.n5.dataset import ATTRIBUTES, stated_max_id
 from chunkfs.formats.nodes import Node, Opener
-from chunkfs.formats.orphans import lost_metadata
 from chunkfs.storage import Child, Place
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class N5Group(Folder):
 
     @cached_property
     def _lost_array(self) -> SourceError | None:
-        return lost_metadata(self._place, only_n5=True)
+        return lost_array_metadata(self._place, only_n5=True)
 
     def child(self, name: str) -> Node | None:
         node = super().child(name)

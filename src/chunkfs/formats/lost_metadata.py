@@ -1,12 +1,14 @@
-"""Telling an N5 or Zarr array that has lost its metadata from an ordinary folder of numbered files.
+"""Telling chunks that have lost their metadata from an ordinary folder of numbered files.
 
 Names alone cannot, so a few branches are followed down and the first bytes of a few files are read.
 """
 
+import itertools
 import math
 import re
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from chunkfs.errors import SourceError, UnlistableError
@@ -19,6 +21,8 @@ CHUNK_STEP = re.compile(rf"(?:c|{_INDEX})(?:\.{_INDEX})*")  # one step of a chun
 
 _DESCRIPTIONS = ("attributes.json", "zarr.json", ".zarray", ".zgroup")
 _FIRST_CHUNKS = ("0/0/0", "c/0/0/0", "0.0.0")  # all that can be tried without a listing
+_PRECOMPUTED_CHUNK = re.compile(r"(-?[0-9]+--?[0-9]+_){2}-?[0-9]+--?[0-9]+(\.(gz|br|zstd|xz|bz2))?")
+_PRECOMPUTED_SHARD = re.compile(r"[0-9a-f]+\.shard")
 _BRANCHES, _MAX_DEPTH, _HEAD_BYTES = 3, 8, 256
 _COMPRESSED = (b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ\0", b"BZh", b"\x78\x01", b"\x78\x5e", b"\x78\x9c")
 _BINARY = re.compile(rb"[\0-\x08\x0e-\x1a\xf8-\xff]")
@@ -38,7 +42,7 @@ class _DescribedError(Exception):
     """A folder on the way has metadata, so the files below it are that one's."""
 
 
-def lost_metadata(folder: Place, only_n5: bool = False) -> SourceError | None:
+def lost_array_metadata(folder: Place, only_n5: bool = False) -> SourceError | None:
     """For a folder that no format recognises as an array: the damage, if it holds an array's chunks."""
     try:
         chunks = _sample_chunks(folder, may_guess=not only_n5)
@@ -63,6 +67,27 @@ def lost_group_metadata(folder: Place) -> SourceError | None:
     for name in sorted(names & {".zattrs", ".zmetadata"}):
         return SourceError(f"has a {name}, but no .zgroup or .zarray (incomplete copy?)", folder)
     return None
+
+
+def lost_info(folder: Place) -> SourceError | None:
+    """For a folder that no format recognises. A precomputed scale is recognised if an `info` above it names it."""
+    with suppress(SourceError):
+        names = sorted(name for name, is_folder in first_children(folder) if not is_folder)
+        shards = filter(_PRECOMPUTED_SHARD.fullmatch, names)
+        sound = (name for name in itertools.islice(shards, _BRANCHES) if _starts_like_a_shard(folder / name))
+        if name := next(itertools.chain(filter(_PRECOMPUTED_CHUNK.fullmatch, names), sound), None):
+            cause = f"holds precomputed data such as {name}, but no `info` describes it (incomplete copy?)"
+            return SourceError(cause, folder)
+    return None
+
+
+def _starts_like_a_shard(place: Place) -> bool:
+    """Its index starts with a range of bytes within the file."""
+    file = place.file()
+    if file is None or file.size < 16:
+        return False
+    start, stop = struct.unpack_from("<2Q", _head(file))
+    return bool(start <= stop < file.size)
 
 
 def _sample_chunks(folder: Place, may_guess: bool) -> list[_Chunk]:
