@@ -1,4 +1,4 @@
-"""What an interrupted copy leaves of precomputed and WKW sources is warned of, and never read as zeros."""
+"""What an interrupted copy leaves is reported, and never read as zeros."""
 
 import itertools
 import shutil
@@ -11,11 +11,13 @@ from chunkfs.errors import SourceError
 from chunkfs.formats.precomputed import files
 from support.commands import invoke
 from support.multilevel import PYRAMIDS, half
+from support.n5 import set_attributes, write_n5
 from support.precomputed import edit_info, sharding_spec, write_precomputed
 from support.readers import attributes_of
 from support.samples import CHUNK, FORMATS
 from support.voxels import noise
 from support.webknossos import write_dataset, write_layer, write_wkw
+from support.zarrs import write_zarr
 
 ARRAY = noise((32, 16, 16), "uint32")
 LEFTOVERS = [".{}.Xa3bQz", "{}.part", "{}.partial", "{}.crdownload", "{}.tmp", "{}.filepart", "{}.1a2b3c4d.partial"]
@@ -29,6 +31,9 @@ SOURCES = {
     ),
     "webknossos": (FORMATS["wkw-lz4"].write, "em/s0", "em/1/z0/y0/x0.wkw"),
     "mag": (write_wkw, "s0", "z0/y0/x0.wkw"),
+    "zarr2": (FORMATS["zarr2"].write, "", "0.0.0"),
+    "zarr3": (lambda path, array: write_zarr(path, array, chunk=CHUNK), "", "c/0/0/0"),
+    "zarr3-shards": (FORMATS["zarr3-shards"].write, "", "c/0/0/0"),
 }
 
 
@@ -46,12 +51,30 @@ def test_a_file_that_has_only_its_temporary_name_is_an_error(tmp_path, name, pat
     leftover = file.rename(file.with_name(pattern.format(file.name)))
     assert leftover.name in warnings_of(tmp_path / "source")
     with chunkfs.open(tmp_path / "source") as tree, pytest.raises(SourceError, match="unfinished copy"):
-        tree.read_bytes(f"{dataset}/0/0/0")
+        tree.read_bytes(f"{dataset}/0/0/0".lstrip("/"))
     assert leftover.name in invoke("verify", tmp_path / "source", code=1).out
 
     shutil.copy(leftover, file)
     assert leftover.name not in warnings_of(tmp_path / "source")
     invoke("verify", tmp_path / "source")
+
+
+@pytest.mark.parametrize("attributes", [{}, {"isLabelMultiset": True}], ids=["numbers", "passed through"])
+def test_so_is_an_n5_block(tmp_path, attributes):
+    source = set_attributes(write_n5(tmp_path / "source", ARRAY, chunk=CHUNK), attributes)
+    leftover = (source / "1/0/1").rename(source / "1/0/.1.Xa3bQz")
+    (source / "0/0/0").unlink()
+    with chunkfs.open(source) as tree:
+        assert "1" in tree.listdir("1/0")
+        with pytest.raises(SourceError, match="unfinished copy"):
+            tree.read_bytes("1/0/1")
+        with pytest.raises(FileNotFoundError):
+            tree.read_bytes("0/0/0")
+    assert leftover.name in invoke("verify", source, code=1).out
+    assert leftover.name in invoke("export", source, tmp_path / "out.n5", code=1).err
+
+    shutil.copy(leftover, source / "1/0/1")
+    invoke("verify", source)
 
 
 @pytest.mark.parametrize("name", ["precomputed-raw", "precomputed-shards"])

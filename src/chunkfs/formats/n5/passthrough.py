@@ -6,6 +6,7 @@ from typing import Any
 
 from chunkfs.errors import SourceError, UnlistableError
 from chunkfs.formats.folder import natural_order
+from chunkfs.formats.leftovers import check_not_unfinished, leftovers_among
 from chunkfs.formats.metadata import integer, list_of, required
 from chunkfs.formats.nodes import Blob, Group, Node
 from chunkfs.grid import Vector, grid_shape, parse_index
@@ -32,9 +33,10 @@ class BlockFolder(Group):
 
     def children(self) -> Iterable[Child]:
         try:
-            return sorted(
-                self._root.stored_children("/".join(self._steps)), key=lambda child: natural_order(child.name)
-            )
+            found = dict(self._root.stored_children("/".join(self._steps)))
+            # A block that a copy left unfinished is listed, and fails, so that no export looks complete.
+            found |= {name: False for name in leftovers_among(found) if self._is_block((*self._steps, name))}
+            return [Child(name, found[name]) for name in sorted(found, key=natural_order)]
         except UnlistableError:
             if not self._is_on_grid(self._steps, below=1) or self._grid[len(self._steps)] > _LONGEST_PROBED_AXIS:
                 raise
@@ -48,7 +50,7 @@ class BlockFolder(Group):
         steps = (*self._steps, name)
         path, is_on_grid = "/".join(steps), self._is_on_grid(steps)
         try:
-            if not (is_on_grid and len(steps) == len(self._grid)):
+            if not self._is_block(steps):
                 presence = (self._root / path).presence()
                 may_hold_blocks = is_on_grid if self._grid else parse_index(name) is not None
                 if presence is Presence.FOLDER or (presence is Presence.UNKNOWN and may_hold_blocks):
@@ -56,11 +58,16 @@ class BlockFolder(Group):
                     folder.is_unconfirmed = presence is Presence.UNKNOWN
                     return folder
             file = self._root.stored_file(path)
+            if file is None and self._is_block(steps):
+                check_not_unfinished(self._root / path)
         except SourceError as error:
             if is_on_grid and len(steps) < len(self._grid):  # each block below it fails for itself
                 return BlockFolder(self._root, self._description, self.mtime, steps)
             return Blob.of_error(error, self.mtime)
         return file and Blob.of_file(file)
+
+    def _is_block(self, steps: tuple[str, ...]) -> bool:
+        return len(steps) == len(self._grid) and self._is_on_grid(steps)
 
     def _is_on_grid(self, steps: tuple[str, ...], below: int = 0) -> bool:
         """Whether these are the leading indices of a block, with at least `below` more to follow."""

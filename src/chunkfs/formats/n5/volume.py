@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from chunkfs.codecs import Bytes
 from chunkfs.errors import SourceError, UnlistableError, blame
+from chunkfs.formats.leftovers import check_not_unfinished, leftovers_among, unfinished
 from chunkfs.formats.n5.block import MAX_HEADER_BYTES, OBJECT, VARLENGTH, BlockHeader, parse_header
 from chunkfs.formats.n5.payload import check_length, unpack
 from chunkfs.formats.raw import first_axis_fastest, read_raw
@@ -34,8 +35,11 @@ class N5Volume(Volume):
     compression: str
 
     def locate(self, cell: Cell) -> Location | None:
-        file = self.folder.stored_file(_path(cell))
-        return None if file is None else Location(file)
+        path = _path(cell)
+        if file := self.folder.stored_file(path):
+            return Location(file)
+        check_not_unfinished(self.folder / path)
+        return None
 
     def decode(self, cell: Cell, location: Location, data: Bytes) -> NDArray[Any]:
         header = parse_header(data)
@@ -91,20 +95,29 @@ class N5Volume(Volume):
 
     def _walk(self, cells: Box, folders: list[Cell]) -> Iterator[list[Cell] | SourceError]:
         """The cells below sibling folders, each given by its leading indices."""
-        for found in self.folder.store.map(partial(self._step, cells), folders):
-            if isinstance(found, SourceError) or (found and len(found[0]) == len(self.shape)):
+        for found, errors in self.folder.store.map(partial(self._list, cells), folders):
+            yield from errors
+            if found and len(found[0]) == len(self.shape):
                 yield found
             elif found:
                 yield from self._walk(cells, found)
 
-    def _step(self, cells: Box, folder: Cell) -> list[Cell] | SourceError:
+    def _list(self, cells: Box, folder: Cell) -> tuple[list[Cell], list[SourceError]]:
         wanted = range(cells.start[len(folder)], cells.stop[len(folder)])
-        if len(wanted) == 1 and len(folder) + 1 < len(self.shape):
-            return [(*folder, wanted[0])]  # listing what lies below tells as much
+        holds_blocks = len(folder) + 1 == len(self.shape)
+        if len(wanted) == 1 and not holds_blocks:
+            return [(*folder, wanted[0])], []  # listing what lies below tells as much
+
+        def is_wanted(name: str) -> bool:
+            return (index := parse_index(name)) is not None and index in wanted
+
         try:
-            indices = [parse_index(child.name) for child in self.folder.stored_children(_path(folder))]
+            names = {child.name for child in self.folder.stored_children(_path(folder))}
         except UnlistableError:
             raise
         except SourceError as error:
-            return error.detached()
-        return sorted((*folder, index) for index in indices if index is not None and index in wanted)
+            return [], [error.detached()]
+        lost = [name for real, name in leftovers_among(names).items() if holds_blocks and is_wanted(real)]
+        place = self.folder / _path(folder) if folder else self.folder
+        found = sorted((*folder, int(name)) for name in filter(is_wanted, names))
+        return found, [unfinished(place, name) for name in sorted(lost)]

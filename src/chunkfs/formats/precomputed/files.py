@@ -9,7 +9,7 @@ from typing import NamedTuple
 from chunkfs.codecs import Bytes
 from chunkfs.codecs.compression import GZIP_MAGIC, decompress
 from chunkfs.errors import AccessDeniedError, SourceError, UnlistableError
-from chunkfs.formats.leftovers import is_cheap_to_search, real_name
+from chunkfs.formats.leftovers import leftovers_in, real_name
 from chunkfs.limits import MAX_METADATA_BYTES
 from chunkfs.storage import Child, File, Place
 
@@ -27,7 +27,6 @@ _LITTER = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _SAMPLE_SIZE = 500
-_SEARCH_SIZE = 20_000  # names to search for leftovers where that is cheap
 
 
 class Suffix(str):
@@ -79,15 +78,10 @@ def recent_sample(folder: Place) -> Sample:
 def find_leftovers(folder: Place, sample: Sample) -> dict[str, str]:
     """The temporary files of a copy, by the names that they were to have. It may look further than `sample`."""
     names = sample.names
-    if not sample.is_complete and is_cheap_to_search(folder):
+    if not sample.is_complete:
         with suppress(SourceError):
-            names += folder.recent("leftovers", _search, folder).names
+            names += tuple(leftovers_in(folder).values())
     return {real: name for name in sorted(names) if (real := real_data_name(name))}
-
-
-def _search(folder: Place) -> Sample:
-    names = (name for name, _ in itertools.islice(folder.list(), _SEARCH_SIZE) if "." in name and real_data_name(name))
-    return Sample(tuple(itertools.islice(names, _SEARCH_SIZE // 10)), is_complete=False)
 
 
 def recent_leftovers(folder: Place) -> dict[str, str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from chunkfs.errors import SourceError, StoreError, UnlistableError
-from chunkfs.formats.leftovers import is_cheap_to_search, real_name, unfinished
+from chunkfs.formats.leftovers import check_not_unfinished, is_cheap_to_search, real_name, unfinished
 from chunkfs.formats.sample import first_children
 from chunkfs.grid import Box, Cell, parse_index
 from chunkfs.storage import Child, File, Place
@@ -49,6 +49,8 @@ class Keys:
         for template in self._templates:
             if file := folder.stored_file(template.format(*cell)):
                 return file
+        for template in self._templates:
+            check_not_unfinished(folder / template.format(*cell))
         return None
 
     def scan(self, folder: Place, cells: Box, grid: Box) -> Found:
@@ -56,7 +58,7 @@ class Keys:
         # A whole array, however small, is listed where that is quick: only a listing shows what a copy has left.
         if cells.size <= _FEW and not (cells.size and cells == grid and self._is_quick_to_list(folder)):
             few = list(cells.points()) if cells.size else []
-            exist = folder.store.map(partial(_may_exist, folder, self._templates), few)
+            exist = folder.store.map(partial(self._may_exist, folder), few)
             if stored := list(itertools.compress(few, exist)):
                 yield stored
             return
@@ -67,7 +69,7 @@ class Keys:
         for separator in self._separators[1:]:
             for found in self._walk(walk, separator):
                 if seen_any and isinstance(found, list):
-                    found = [cell for cell in found if not _may_exist(folder, self._templates[:1], cell)]
+                    found = [cell for cell in found if not self._has_stated_name(folder, cell)]
                 yield found
 
     def leftover_warnings(self, folder: Place, cells: Box) -> list[str]:
@@ -80,6 +82,18 @@ class Keys:
                 if isinstance(found, SourceError) and not isinstance(found, StoreError):
                     return [str(found)]
         return []
+
+    def _may_exist(self, folder: Place, cell: Cell) -> bool:
+        try:
+            return self.find(folder, cell) is not None
+        except SourceError:
+            return True  # as in a listing; whoever reads it gets the error
+
+    def _has_stated_name(self, folder: Place, cell: Cell) -> bool:
+        try:
+            return folder.stored_file(self._templates[0].format(*cell)) is not None
+        except SourceError:
+            return True  # something has that name, so the first walk has met it
 
     def _is_quick_to_list(self, folder: Place) -> bool:
         return self.rank > 0 and is_cheap_to_search(folder)
@@ -142,10 +156,3 @@ class _Walk:
             yield error.detached()
         if batch:
             yield sorted(batch)
-
-
-def _may_exist(folder: Place, templates: tuple[str, ...], cell: Cell) -> bool:
-    try:
-        return any(folder.stored_file(template.format(*cell)) for template in templates)
-    except SourceError:
-        return True  # as in a listing; whoever reads it gets the error
