@@ -34,7 +34,7 @@ class Blocks(NamedTuple):
         edges = np.append(np.sort(starts), header.stored)
         if edges[0] != len(head) or (np.diff(edges) <= 0).any():
             return cls(chunk, header, b"")
-        head = bytes(blosc2.without_idle_shuffle(header, head[: header.length]))
+        head = bytes(blosc2.without_needless_shuffle(header, head[: header.length]))
         stops = edges[edges.searchsorted(starts) + 1]
         return cls(chunk, blosc2.parse_header(head), head, np.stack([starts, stops], 1))
 

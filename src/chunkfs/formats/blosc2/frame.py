@@ -126,8 +126,7 @@ class Frame:
         if location is None:
             return bytes(stop - start)
         if location.detail is Mark.NAN_RUN:
-            item = blosc2.run_item(blosc2.NANS, self.header.typesize)
-            return (item * ((stop - start) // len(item) + 2))[start % len(item) :][: stop - start]
+            return blosc2.repeat(blosc2.run_item(blosc2.NANS, self.header.typesize), start, stop)
         chunk = self.stored(number, location)
         with chunk.blamed():
             _check_chunk(chunk.header(), location, size)
