@@ -1,6 +1,5 @@
 """An array that is stored item after item, cut into chunks that are each one range of bytes."""
 
-import itertools
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from chunkfs.codecs import Bytes
 from chunkfs.errors import SourceError
+from chunkfs.formats.cells import every_cell
 from chunkfs.formats.raw import first_axis_fastest, read_raw
 from chunkfs.formats.volume import Location, Volume
 from chunkfs.grid import Box, Cell, Vector
@@ -18,7 +18,6 @@ from chunkfs.storage import File
 
 # Large enough that a file's overhead in the mount, or a request's on a server, is small beside its bytes.
 SLAB_BYTES = 2 << 20
-_BATCH = 256
 _LEAST_SHARE = 1024  # of the data that a header declares, a file must hold one part in so many
 
 
@@ -39,9 +38,8 @@ class ContiguousVolume(Volume):
         super().__post_init__()
 
     def locate(self, cell: Cell) -> Location:
-        box, strides = self.box(cell), first_axis_fastest(self.shape, self.dtype.itemsize)
-        start = self.offset + sum(map(operator.mul, box.start, strides))
-        return Location(self.file, start, start + box.size * self.dtype.itemsize)
+        start, size = slab_bytes(self, cell)
+        return Location(self.file, self.offset + start, self.offset + start + size)
 
     def decode(self, cell: Cell, location: Location, data: Bytes) -> NDArray[Any]:
         return np.ndarray(self.box(cell).shape, self.dtype, data, order="F")
@@ -72,6 +70,12 @@ def slab_shape(shape: Vector, itemsize: int) -> Vector:
     return tuple(slab)
 
 
+def slab_bytes(volume: Volume, cell: Cell) -> tuple[int, int]:
+    """The start and size of a cell that is a slab, were the volume stored item after item."""
+    box, itemsize = volume.box(cell), volume.dtype.itemsize
+    return sum(map(operator.mul, box.start, first_axis_fastest(volume.shape, itemsize))), box.size * itemsize
+
+
 def check_length(file: File, stop: int) -> tuple[str, ...]:
     """A warning if data that ends at `stop` is cut short. Refuses an absurd claim, whose chunks no one could list."""
     if stop <= file.size:
@@ -80,11 +84,3 @@ def check_length(file: File, stop: int) -> tuple[str, ...]:
     if stop > max(file.size * _LEAST_SHARE, 1 << 30):
         raise SourceError(cause, file)
     return (f"{cause}; the chunks beyond its end fail",)
-
-
-def every_cell(cells: Box) -> Iterator[list[Cell]]:
-    """In batches, first axis fastest, and lazily: a damaged header may claim any number."""
-    steps = list(zip(cells.start, first_axis_fastest(cells.shape, 1), cells.shape, strict=False))
-    points = (tuple([start + at // stride % size for start, stride, size in steps]) for at in range(cells.size))
-    while batch := list(itertools.islice(points, _BATCH)):
-        yield batch

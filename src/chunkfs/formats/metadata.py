@@ -86,6 +86,20 @@ def optional(document: Mapping[str, Any], name: str, parse: Callable[[Any], T]) 
     return None if document.get(name) is None else required(document, name, parse)
 
 
+def if_valid(parse: Callable[[Any], T], value: Any) -> T | None:
+    """For a value that reading can do without: None if it is missing or malformed."""
+    try:
+        return None if value is None else parse(value)
+    except SourceError:
+        return None
+
+
+def distinct_names(value: Any, rank: int) -> tuple[str, ...] | None:
+    """None unless it is a list that gives every axis a name of its own."""
+    is_text = isinstance(value, list) and all(isinstance(name, str) and name for name in value)
+    return tuple(value) if is_text and len(value) == len(set(value)) == rank else None
+
+
 def integer(value: Any) -> int:
     """Also 64.0, which is how some languages write every number, and "64"."""
     value = _unquoted(value)

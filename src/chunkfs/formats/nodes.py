@@ -99,7 +99,7 @@ class Blob:
         return cls(size=size, mtime=mtime, version=hash(data), read=lambda start, stop: data[start:stop], nbytes=size)
 
     @classmethod
-    def of_error(cls, error: ChunkfsError, mtime: float = 0.0) -> "Blob":
+    def of_error(cls, error: ChunkfsError, mtime: float) -> "Blob":
         """A file that may exist but cannot be read."""
 
         kept = error.detached()
@@ -151,12 +151,10 @@ class FixedGroup(Group):
         format: str | None,
         children: Mapping[str, "Node"],
         mtime: float,
-        attributes: Mapping[str, Any] | None = None,
         warnings: tuple[str, ...] = (),
     ) -> None:
         self.format = format
         self.mtime = mtime
-        self.attributes = attributes
         self.warnings = warnings
         self._children = children
 

@@ -15,7 +15,7 @@ from chunkfs.errors import SourceError
 from chunkfs.grid import Vector, grid_shape
 
 # For the process that runs them: glibc then fills new memory with a pattern, in place of an earlier chunk's voxels.
-ENVIRONMENT = {"MALLOC_PERTURB_": "90", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0", "OPENBLAS_NUM_THREADS": "1"}
+ENVIRONMENT = {"MALLOC_PERTURB_": "90", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
 
 _COMPRESSO_HEADER_BYTES = 36
 

@@ -8,7 +8,6 @@ import contextlib
 import json
 import math
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -21,6 +20,7 @@ from numpy.typing import NDArray
 
 from chunkfs.codecs import Bytes
 from chunkfs.codecs.sandbox.decoders import DECODERS, ENVIRONMENT
+from chunkfs.codecs.sandbox.limits import child_environment, prepare_child, set_limits
 from chunkfs.errors import SourceError
 from chunkfs.grid import Vector
 
@@ -64,7 +64,7 @@ class _Child:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             cwd="/",
-            env=os.environ | ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))},
+            env=child_environment() | ENVIRONMENT,
             start_new_session=True,  # Ctrl-C is for the parent
         )
 
@@ -120,9 +120,7 @@ def _serve() -> None:
     """The child's side."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # some decoders print their complaints
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    prepare_child()
     for line in sys.stdin.buffer:
         request = json.loads(line)
         name, data = request["name"], sys.stdin.buffer.read(request["size"])
@@ -152,12 +150,7 @@ def _decode(name: str, data: bytes, shape: Vector, dtype: np.dtype[Any]) -> byte
 
 
 def _set_allowance(voxels: int) -> None:
-    signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS + voxels * _CPU_SECONDS_PER_VOXEL)
-    with contextlib.suppress(OSError, ValueError):  # no /proc, or a lower hard limit is already in force
-        with open("/proc/self/statm") as status:
-            in_use = int(status.read().split()[0]) * resource.getpagesize()
-        limit = in_use + _MEMORY_BYTES + voxels * _MEMORY_BYTES_PER_VOXEL
-        resource.setrlimit(resource.RLIMIT_AS, (limit, resource.getrlimit(resource.RLIMIT_AS)[1]))
+    set_limits(_CPU_SECONDS + voxels * _CPU_SECONDS_PER_VOXEL, _MEMORY_BYTES + voxels * _MEMORY_BYTES_PER_VOXEL)
 
 
 if __name__ == "__main__":

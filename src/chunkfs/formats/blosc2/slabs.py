@@ -1,6 +1,5 @@
 """A frame whose chunks form no grid, as a volume of slabs."""
 
-import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +11,8 @@ from chunkfs.codecs import Bytes
 from chunkfs.errors import SourceError
 from chunkfs.formats.blosc2.descriptions import describe_chunk, describe_frame
 from chunkfs.formats.blosc2.stream import Stream
+from chunkfs.formats.cells import numbered_cells
+from chunkfs.formats.contiguous import slab_bytes
 from chunkfs.formats.raw import first_axis_fastest
 from chunkfs.formats.volume import Location, Volume
 from chunkfs.grid import Box, Cell, Vector
@@ -34,14 +35,11 @@ class StreamVolume(Volume):
         return items.reshape(self.box(cell).shape, order="F")
 
     def scan(self, cells: Box) -> Iterator[list[Cell] | SourceError]:
-        grid = self.grid.stop
         for numbers in self._stored_cell_numbers():
             if isinstance(numbers, SourceError):
                 yield numbers
-                continue
-            found = np.stack(np.unravel_index(np.array(numbers), grid, order="F"), axis=1).tolist()
-            if batch := list(filter(cells.holds, map(tuple, found))):
-                yield batch
+            else:
+                yield from numbered_cells(np.array(numbers), self.grid.stop, cells)
 
     def describe(self, cell: Cell | None = None) -> dict[str, str | int]:
         facts = describe_frame(self.stream.frame)
@@ -54,9 +52,8 @@ class StreamVolume(Volume):
         return facts
 
     def _range(self, cell: Cell) -> tuple[int, int]:
-        box = self.box(cell)
-        start = sum(map(operator.mul, first_axis_fastest(self.shape, 1), box.start)) * self.dtype.itemsize
-        return start, start + box.size * self.dtype.itemsize
+        start, size = slab_bytes(self, cell)
+        return start, start + size
 
     def _cell_number_at(self, position: int) -> int:
         voxel = np.unravel_index(position // self.dtype.itemsize, self.shape, order="F")

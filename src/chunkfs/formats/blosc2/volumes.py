@@ -16,11 +16,10 @@ from chunkfs.errors import SourceError
 from chunkfs.formats.blosc2.blocks import Blocks
 from chunkfs.formats.blosc2.descriptions import describe_chunk, describe_frame
 from chunkfs.formats.blosc2.frame import PIECE_BYTES, Frame, Mark
+from chunkfs.formats.cells import numbered_cells
 from chunkfs.formats.raw import first_axis_fastest, read_raw
 from chunkfs.formats.volume import Location, Volume
 from chunkfs.grid import Box, Cell, Vector, grid_shape
-
-_BATCH = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,11 +83,8 @@ class ChunkedVolume(Volume):
         for numbers in self.frame.stored_numbers(self._number(cells.start), self._number(last) + 1):
             if isinstance(numbers, SourceError):
                 yield numbers
-                continue
-            found = np.stack(np.unravel_index(numbers, self.grid.stop, order="F"), axis=1)
-            found = found[((found >= cells.start) & (found < cells.stop)).all(axis=1)]
-            for first in range(0, len(found), _BATCH):
-                yield list(map(tuple, found[first : first + _BATCH].tolist()))
+            else:
+                yield from numbered_cells(numbers, self.grid.stop, cells)
 
     def describe(self, cell: Cell | None = None) -> dict[str, str | int]:
         facts = describe_frame(self.frame)

@@ -14,8 +14,8 @@ from chunkfs.errors import SourceError, StoreError, blame
 from chunkfs.formats.hdf5 import spimdata
 from chunkfs.formats.hdf5.conventions import numbers, open_level
 from chunkfs.formats.hdf5.objects import Object, find_file
-from chunkfs.formats.hdf5.records import DatasetHeader, External, Virtual
-from chunkfs.formats.hdf5.spimdata import Numbers, Setup, SpimData
+from chunkfs.formats.hdf5.records import DatasetHeader, External, Numbers, Virtual
+from chunkfs.formats.hdf5.spimdata import Setup, SpimData
 from chunkfs.formats.hdf5.unchunked import read_items
 from chunkfs.formats.nodes import Channel, Group, Level, Node, Pyramid
 from chunkfs.grid import Box, parse_index
@@ -123,12 +123,11 @@ class _Setup(Group):
             size = numbers(views.cells(self._number, time, 0).attributes.get("element_size_um"))
             setup = Setup(None, size, "um") if size and len(size) == 3 and min(size) > 0 else setup
         space = _place(setup, views.xml.transforms.get((self._number, time)) if views.xml else None)
+        where = f"{views.xml_file}: setup {self._number}, time point {time}"
         return Pyramid(
             levels=tuple(map(space.apply, levels, self._factors)),
             channels=(Channel(setup.name),) if setup.name else (),
-            warnings=(f"{views.xml_file}: setup {self._number}, time point {time}: {space.lack}",)
-            if space.lack
-            else (),
+            warnings=(f"{where}: {space.warning}",) if space.warning else (),
         )
 
     def _level(self, time: int, index: int) -> Level:
@@ -162,7 +161,7 @@ class _Space(NamedTuple):
     scale: Numbers
     unit: str
     shift: Numbers = (0.0, 0.0, 0.0)  # in voxels
-    lack: str | None = None
+    warning: str | None = None
 
     def apply(self, level: Level, factors: Numbers) -> Level:
         centre = (size * (at + (by - 1) / 2) for size, at, by in zip(self.scale, self.shift, factors, strict=True))
@@ -184,14 +183,14 @@ def _place(setup: Setup, transform: Numbers | None) -> _Space:
     stretch = matrix.diagonal()
     is_upright = np.isfinite(matrix).all() and stretch.min() > 0
     if not is_upright or (np.abs(matrix[:, :3] - np.diag(stretch)) > 1e-9 * stretch.max()).any():
-        return unmoved._replace(lack="its registration has a rotation, shear or mirroring, so it is not applied")
+        return unmoved._replace(warning="its registration has a rotation, shear or mirroring, so it is not applied")
     moved = unmoved._replace(shift=tuple((matrix[:, 3] / stretch).tolist()))
     if not unit:
         return moved._replace(scale=tuple(stretch.tolist()))
     ratios = stretch / moved.scale
     if math.isclose(ratios.min(), ratios.max(), rel_tol=1e-3):
         return moved
-    return moved._replace(lack="its registration scales the axes unlike its voxel size, and the voxel size is used")
+    return moved._replace(warning="its registration scales the axes unlike its voxel size, and the voxel size is used")
 
 
 def _read_factors(table: Object) -> list[Numbers]:

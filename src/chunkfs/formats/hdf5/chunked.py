@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from chunkfs.codecs import Bytes
 from chunkfs.errors import SourceError, UnlistableError
+from chunkfs.formats.cells import numbered_cells
 from chunkfs.formats.hdf5 import filters, library
 from chunkfs.formats.hdf5.records import CELLS_PER_PAGE, Census, Chunked, Failure, Filter
 from chunkfs.formats.hdf5.unchunked import read_items
@@ -27,7 +28,6 @@ from chunkfs.storage import File
 
 # How long a walk may take before the first chunk is given, and before the first is called absent.
 _QUICK_SECONDS, _PATIENT_SECONDS = 0.1, 5.0
-_CELLS_AT_ONCE = 1 << 14
 _NO_CELLS = np.empty(0, np.int64)
 
 
@@ -91,11 +91,7 @@ class ChunkedVolume(Volume):
             raise UnlistableError("its chunk index can be searched but not listed", self.file)
         if census.damage is not None:
             yield self._damage(census.damage)
-        for start in range(0, len(census.cells), _CELLS_AT_ONCE):
-            numbers = census.cells[start : start + _CELLS_AT_ONCE]
-            found = np.transpose(np.unravel_index(numbers, self.grid.stop, order="F"))
-            if inside := found[((found >= cells.start) & (found < cells.stop)).all(axis=1)].tolist():
-                yield list(map(tuple, inside))
+        yield from numbered_cells(census.cells, self.grid.stop, cells)
 
     def describe(self, cell: Cell | None = None) -> dict[str, str | int]:
         return {"encoding": filters.describe(self.storage.filters)}

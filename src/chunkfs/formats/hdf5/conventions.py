@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from chunkfs.formats.hdf5.objects import Object
+from chunkfs.formats.hdf5.records import Numbers
 from chunkfs.formats.hdf5.volumes import open_volume
+from chunkfs.formats.metadata import distinct_names
 from chunkfs.formats.nodes import Array, Level
-
-Numbers = tuple[float, ...]
 
 
 def open_array(dataset: Object, name: str) -> Array:
@@ -67,11 +67,10 @@ def _tags(attributes: Mapping[str, Any]) -> list[dict[str, Any]]:
 def _axes(dataset: Object) -> tuple[str, ...] | None:
     """Only if every axis has a name of its own."""
     attributes, header = dataset.attributes, dataset.dataset
-    keys: Any = [tag.get("key") for tag in _tags(attributes)]
-    for names in (keys, attributes.get("DIMENSION_LABELS"), list(header.dimension_names)):
-        is_text = isinstance(names, list) and all(isinstance(name, str) and name for name in names)
-        if is_text and names and len(names) == len(set(names)) == len(header.shape):
-            return tuple(names[::-1])
+    keys = [tag.get("key") for tag in _tags(attributes)]
+    for stated in (keys, attributes.get("DIMENSION_LABELS"), list(header.dimension_names)):
+        if names := distinct_names(stated, len(header.shape)):
+            return names[::-1]
     if "element_size_um" in attributes and len(header.shape) == 4:  # Fiji's plug-in puts red, green and blue last
         return ("c", "x", "y", "z") if header.shape[-1] == 3 and header.dtype == "u1" else None
     return None

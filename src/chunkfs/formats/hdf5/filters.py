@@ -3,10 +3,9 @@
 import struct
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from chunkfs.codecs import Bytes
 from chunkfs.codecs.compression import decompress
+from chunkfs.codecs.shuffle import unshuffle
 from chunkfs.errors import SourceError
 from chunkfs.formats.hdf5 import scale_offset
 from chunkfs.formats.hdf5.records import Filter
@@ -78,18 +77,7 @@ def _compressor(name: str) -> Callable[[Bytes, Options, int], Bytes]:
 def _shuffle(data: Bytes, options: Options, limit: int) -> Bytes:
     if not options or not options[0]:
         raise SourceError("its shuffle filter has no item size")
-    width, count = options[0], len(data) // options[0]
-    if width == 1 or count <= 1:
-        return data
-    planes, result = np.frombuffer(data, np.uint8), np.empty(len(data), np.uint8)
-    items = result[: count * width].reshape(count, width)
-    if width <= 16:  # NumPy is several times faster along the long axis
-        for byte in range(width):
-            items[:, byte] = planes[byte * count : (byte + 1) * count]
-    else:
-        items[:] = planes[: count * width].reshape(width, count).T
-    result[count * width :] = planes[count * width :]
-    return result.data
+    return unshuffle(data, options[0])
 
 
 def _fletcher32(data: Bytes, options: Options, limit: int) -> Bytes:

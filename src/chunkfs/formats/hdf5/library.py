@@ -15,6 +15,7 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
+from chunkfs.codecs.sandbox.limits import child_environment
 from chunkfs.errors import SourceError, StoreError
 from chunkfs.formats.hdf5.records import Failure, Fetch
 from chunkfs.storage import File
@@ -22,7 +23,6 @@ from chunkfs.storage.seekable import Seekable
 
 _MAX_BUSY, _MAX_BUSY_PER_FILE, _MAX_IDLE = 32, 4, 6
 _CRASH = Failure("is damaged: it makes the HDF5 library crash, or run without end")
-_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "HDF5_PLUGIN_PRELOAD": "::"}  # no threads to fork, no stray plug-ins
 
 
 def ask(file: File, question: str, path: bytes, *arguments: Hashable) -> Any:
@@ -158,10 +158,9 @@ class _Parent:
             self.id = os.posix_spawn(
                 sys.executable,
                 [sys.executable, "-P", "-m", f"{__package__}.worker"],
-                os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))},
+                child_environment() | {"HDF5_PLUGIN_PRELOAD": "::"},  # no stray plug-ins
                 file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0), *silence],
                 setsid=True,  # Ctrl-C is for us
-                setsigmask=(),
             )
 
 

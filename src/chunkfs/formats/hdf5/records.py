@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from chunkfs.grid import Vector
 
+Numbers = tuple[float, ...]
+
 CELLS_PER_PAGE = 32  # how many neighbouring chunks are looked up at once
 
 

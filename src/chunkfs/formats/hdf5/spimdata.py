@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from chunkfs.errors import SourceError
-
-Numbers = tuple[float, ...]
+from chunkfs.formats.hdf5.records import Numbers
 
 _MAX_TIMEPOINTS = 1_000_000
 _RANGE = re.compile(r"([0-9]{1,10})(?:-([0-9]{1,10})(?::([1-9][0-9]{0,9}))?)?")

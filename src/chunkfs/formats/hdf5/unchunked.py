@@ -2,18 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from operator import mul
 from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from chunkfs.codecs import Bytes
-from chunkfs.formats.contiguous import every_cell
+from chunkfs.formats.cells import every_cell
+from chunkfs.formats.contiguous import slab_bytes
 from chunkfs.formats.hdf5 import library
 from chunkfs.formats.hdf5.objects import other_file
 from chunkfs.formats.hdf5.records import Segment
-from chunkfs.formats.raw import first_axis_fastest
 from chunkfs.formats.volume import Location, Volume
 from chunkfs.grid import Box, Cell
 from chunkfs.storage import File
@@ -57,8 +56,7 @@ class ExternalVolume(Volume):
     segments: tuple[Segment, ...]
 
     def locate(self, cell: Cell) -> Location:
-        box, strides = self.box(cell), first_axis_fastest(self.shape, self.dtype.itemsize)
-        skip, left = sum(map(mul, box.start, strides)), box.size * self.dtype.itemsize
+        skip, left = slab_bytes(self, cell)
         pieces = []
         for name, offset, size in self.segments:
             if left and skip < size:

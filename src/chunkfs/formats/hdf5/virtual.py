@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from chunkfs.codecs import Bytes
 from chunkfs.errors import SourceError, as_source_error
-from chunkfs.formats.contiguous import SLAB_BYTES, every_cell
+from chunkfs.formats.cells import every_cell
+from chunkfs.formats.contiguous import SLAB_BYTES
 from chunkfs.formats.hdf5 import library
 from chunkfs.formats.hdf5.objects import Object, other_file
 from chunkfs.formats.hdf5.records import DatasetHeader, Run, Virtual, VirtualSource

@@ -8,7 +8,7 @@ from operator import truediv
 from typing import Any, TypeVar
 
 from chunkfs.errors import SourceError
-from chunkfs.formats.metadata import integer, list_of, mapping, number, optional, text
+from chunkfs.formats.metadata import if_valid, integer, list_of, mapping, number, text
 
 T = TypeVar("T")
 Attributes = Mapping[str, Any]
@@ -223,10 +223,7 @@ def _size(value: Any) -> float:
 
 
 def _get(holder: Attributes, name: str, parse: Callable[[Any], T]) -> T | None:
-    try:
-        return optional(holder, name, parse)
-    except SourceError:
-        return None
+    return if_valid(parse, holder.get(name))
 
 
 def _times(a: Numbers, b: Numbers) -> Numbers:

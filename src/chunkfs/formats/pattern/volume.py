@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from chunkfs.codecs import Bytes
 from chunkfs.errors import SourceError, as_source_error, blame
 from chunkfs.formats import mrc, tiff
-from chunkfs.formats.contiguous import ContiguousVolume, every_cell
+from chunkfs.formats.cells import every_cell
+from chunkfs.formats.contiguous import ContiguousVolume
 from chunkfs.formats.nodes import Pyramid
 from chunkfs.formats.volume import Location, Volume
 from chunkfs.grid import Box, Cell, Vector

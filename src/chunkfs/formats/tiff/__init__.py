@@ -7,10 +7,9 @@ plane is (`planes`) and become volumes (`volume`).
 
 from chunkfs.errors import blame
 from chunkfs.formats.nodes import Node, Opener, Pyramid
+from chunkfs.formats.tiff.chain import MAGICS
 from chunkfs.storage import File, Place
 from chunkfs.storage.seekable import Seekable
-
-_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
 def recognise(place: Place, opener: Opener) -> Node | None:
@@ -19,7 +18,7 @@ def recognise(place: Place, opener: Opener) -> Node | None:
         return None
     head = Seekable(file).read(1024)
     is_companion = head.lstrip(b"\xef\xbb\xbf \r\n").startswith((b"<?xml", b"<OME")) and b"<OME" in head
-    if not (head.startswith(_MAGIC) or is_companion):
+    if not (head.startswith(MAGICS) or is_companion):
         return None
     from chunkfs.formats.tiff import opening
 
@@ -29,7 +28,7 @@ def recognise(place: Place, opener: Opener) -> Node | None:
 
 def open_slice(file: File) -> Pyramid | None:
     """As one file of a pattern: no other file is looked at, and the result has a z axis even if that has length 1."""
-    if not Seekable(file).read(4).startswith(_MAGIC):
+    if not Seekable(file).read(4).startswith(MAGICS):
         return None
     from chunkfs.formats.tiff import opening
 

@@ -14,6 +14,7 @@ from chunkfs.errors import SourceError
 from chunkfs.storage import File
 from chunkfs.storage.seekable import Seekable
 
+MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 MAX_PAGES = 1 << 22
 _MOST_TAGS = 4096
 _USUAL_BYTES = 1024  # holds a directory of 50 tags
@@ -62,7 +63,7 @@ def read_header(file: File) -> Header:
 
 def _read_header(file: File) -> Header:
     head = Seekable(file).read(16)
-    if head[:4] not in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"):
+    if head[:4] not in MAGICS:
         raise SourceError("is not a TIFF file" if head else "is empty (incomplete copy?)", file)
     order = "<" if head[:2] == b"II" else ">"
     formats = ("Q", "HHQ8s", "Q") if b"+" in head[:4] else ("H", "HHI4s", "I")

@@ -79,9 +79,8 @@ def _decode_rows(encoding: Encoding, data: Bytes, stored: Vector, needed: Vector
     native = dtype.newbyteorder("=")
     values: NDArray[Any]
     if encoding.bits != 8 * dtype.itemsize:
-        values = imagecodecs.packints_decode(bytes(data), native, encoding.bits, runlen=shape[2] * shape[3]).reshape(
-            shape
-        )
+        unpacked = imagecodecs.packints_decode(bytes(data), native, encoding.bits, runlen=shape[2] * shape[3])
+        values = unpacked.reshape(shape)
     else:  # the floating-point predictor has a byte order of its own
         values = np.frombuffer(data, native if encoding.predictor == FLOAT_DIFFERENCES else dtype).reshape(shape)
     if encoding.predictor == FLOAT_DIFFERENCES:

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from chunkfs.codecs import Bytes
 from chunkfs.errors import SourceError
-from chunkfs.formats.contiguous import every_cell, slab_shape
+from chunkfs.formats.cells import every_cell
+from chunkfs.formats.contiguous import slab_shape
 from chunkfs.formats.raw import first_axis_fastest, read_raw
 from chunkfs.formats.tiff.pages import Page
 from chunkfs.formats.tiff.planes import Plane, Planes

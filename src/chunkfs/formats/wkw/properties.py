@@ -5,7 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from chunkfs.errors import SourceError
-from chunkfs.formats.metadata import integer, keyword, list_of, mapping, optional, positive_number, required, text
+from chunkfs.formats.metadata import (
+    if_valid,
+    integer,
+    keyword,
+    list_of,
+    mapping,
+    optional,
+    positive_number,
+    required,
+    text,
+)
 from chunkfs.formats.wkw.mag import Mag, finest_first
 from chunkfs.grid import Box
 
@@ -112,8 +122,5 @@ def _segment_id(value: Any) -> int | None:
     """None if unknown. Writers that do not know it also put 0 or -1, and too low an id does harm in Paintera."""
     if isinstance(value, dict):  # ids too large for JavaScript are wrapped, as text
         value = value.get("value")
-    try:
-        number = integer(value)
-    except SourceError:
-        return None
-    return number if 0 < number < 1 << 64 else None
+    number = if_valid(integer, value)
+    return number if number and 0 < number < 1 << 64 else None

@@ -21,9 +21,8 @@ def calibrate(
     names = axis_names(axes)
     space = [axis for axis, name in enumerate(names) if name in SPACE]
     is_moved = any(placement.translation for placement in placements)
-    if is_moved and not any(
-        placement.scale for placement in placements
-    ):  # it counts in voxels, which are one unit long
+    is_scaled = any(placement.scale for placement in placements)
+    if is_moved and not is_scaled:  # the translation counts in voxels, which are one unit long
         largest = max(range(len(levels)), key=lambda index: math.prod(levels[index].volume.shape))
         placements = [
             each._replace(scale=(1.0,) * len(axes)) if at == largest else each for at, each in enumerate(placements)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from chunkfs.errors import blame
-from chunkfs.formats.metadata import mapping, optional, read_attributes, read_json
+from chunkfs.formats.metadata import distinct_names, mapping, optional, read_attributes, read_json
 from chunkfs.formats.nodes import Level
 from chunkfs.formats.zarr.metadata import check_group_v3, check_version, parse_v2, parse_v3
 from chunkfs.formats.zarr.volumes import open_volume
@@ -86,8 +86,6 @@ def _read_v2(place: Place) -> Document | None:
 
 
 def _axes(array: Document, rank: int) -> tuple[str, ...] | None:
-    """Only if every axis has a name of its own. xarray has a convention for Zarr 2."""
-    names = array.content.get("dimension_names") or array.attributes.get("_ARRAY_DIMENSIONS")
-    if not isinstance(names, list) or not all(isinstance(name, str) and name for name in names):
-        return None
-    return tuple(names[::-1]) if len(names) == len(set(names)) == rank else None
+    """xarray has a convention for Zarr 2."""
+    names = distinct_names(array.content.get("dimension_names") or array.attributes.get("_ARRAY_DIMENSIONS"), rank)
+    return names and names[::-1]

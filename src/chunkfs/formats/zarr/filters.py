@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from chunkfs.codecs import Bytes
+from chunkfs.codecs.shuffle import unshuffle
 from chunkfs.errors import SourceError
 from chunkfs.formats.metadata import integer, number, optional, required
 from chunkfs.formats.zarr.datatypes import dtype_v2
@@ -34,10 +35,7 @@ class Shuffle(Step):
         return self.size
 
     def decode(self, data: Bytes) -> Bytes:
-        # As in HDF5, bytes beyond the last whole item stay in place: netCDF shuffles after adding its checksum.
-        count = len(data) // self.item_size
-        planes = np.frombuffer(data, np.uint8, count * self.item_size).reshape(self.item_size, count)
-        return planes.T.tobytes() + data[planes.size :]
+        return unshuffle(data, self.item_size)
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,11 @@
 """What attributes say of the voxels' meaning. Reading needs none of it, so what is malformed is passed over."""
 
 import re
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
-from chunkfs.errors import SourceError
-from chunkfs.formats.metadata import integer, number, text
+from chunkfs.formats.metadata import if_valid, integer, number, text
 from chunkfs.formats.nodes import Channel
-
-T = TypeVar("T")
 
 _MAX_CHANNELS = 1 << 16
 _COLOUR = re.compile(r"#?([0-9A-F]{6})([0-9A-F]{2})?")  # some writers add an opacity
@@ -31,7 +28,7 @@ def channels(ome: Mapping[str, Any], count: int) -> tuple[Channel, ...]:
 
 def max_id(*attributes: Any) -> int | None:
     """The largest "maxId", which MoBIE and Paintera record. The colours of "image-label" need not name every id."""
-    ids = (_tolerant(integer, member(each, "maxId")) for each in attributes)
+    ids = (if_valid(integer, member(each, "maxId")) for each in attributes)
     return max((found for found in ids if found is not None and 0 <= found < 1 << 64), default=None)
 
 
@@ -49,19 +46,12 @@ def image_label(ome: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _channel(entry: Any) -> Channel:
-    colour = _COLOUR.fullmatch((_tolerant(text, member(entry, "color")) or "").strip().upper())
-    name = _tolerant(text, member(entry, "label")) or _tolerant(text, member(entry, "name"))
+    colour = _COLOUR.fullmatch((if_valid(text, member(entry, "color")) or "").strip().upper())
+    name = if_valid(text, member(entry, "label")) or if_valid(text, member(entry, "name"))
     window = _window(entry, "start", "end") or _window(entry, "min", "max")
     return Channel(name or None, colour[1] if colour else None, window)
 
 
 def _window(entry: Any, *ends: str) -> tuple[float, float] | None:
-    low, high = (_tolerant(number, member(entry, "window", end)) for end in ends)
+    low, high = (if_valid(number, member(entry, "window", end)) for end in ends)
     return None if low is None or high is None or low == high else (low, high)
-
-
-def _tolerant(parse: Callable[[Any], T], value: Any) -> T | None:
-    try:
-        return parse(value)
-    except SourceError:
-        return None

@@ -2,11 +2,11 @@
 
 import gc
 import os
-import resource
 import signal
 import socket
 from typing import NoReturn
 
+from chunkfs.codecs.sandbox.limits import prepare_child
 from chunkfs.errors import SourceError
 from chunkfs.formats.hdf5.records import Failure
 from chunkfs.formats.hdf5.worker.channel import Channel
@@ -19,8 +19,7 @@ def main() -> None:
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         if descriptor > 2:  # inherited, and perhaps a pipe whose reader waits for it to close
             os.closerange(descriptor, descriptor + 1)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    prepare_child()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that workers need no reaping
     gc.freeze()  # keeps the pages that workers share unwritten
     requests = socket.socket(fileno=0)

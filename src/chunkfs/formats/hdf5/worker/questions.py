@@ -78,7 +78,7 @@ class Questions:
     def census(self, path: bytes, seconds: float) -> Census | None:
         return chunks.take_census(self._open(path), self._relay.size, seconds)
 
-    def items(self, path: bytes, box: Box, start: int = 0, stored: bytes = b"") -> bytes:
+    def items(self, path: bytes, box: Box, start: int, stored: bytes) -> bytes:
         """The items in `box`, in C order. `stored` is the chunk that holds them, which starts at byte `start`."""
         dataset = self._open(path)
         dtype, space = dataset.dtype, dataset.get_space()
