@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from chunkfs.codecs.sandbox import process
-from chunkfs.codecs.sandbox.process import decode_isolated
+from chunkfs.codecs.sandbox.process import decode_sandboxed
 from chunkfs.errors import SourceError
 from support.voxels import labels, noise
 
@@ -26,7 +26,7 @@ STREAMS = {
 
 def decode(name, data=None, shape=SHAPE, dtype=None):
     stream, array = STREAMS[name]
-    return decode_isolated(name, stream if data is None else data, shape, np.dtype(dtype or array.dtype))
+    return decode_sandboxed(name, stream if data is None else data, shape, np.dtype(dtype or array.dtype))
 
 
 def test_threads_get_their_own_results():

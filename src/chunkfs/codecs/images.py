@@ -50,7 +50,7 @@ def decode_png(data: Bytes, pixels: int, channels: int, dtype: np.dtype[Any]) ->
     if bits != 8 * dtype.itemsize:
         raise SourceError(f"the PNG image has {bits} bits per sample, but should have {8 * dtype.itemsize}")
     try:
-        image: NDArray[Any] = imagecodecs.png_decode(png.sound_copy(data))
+        image: NDArray[Any] = imagecodecs.png_decode(png.checked_copy(data))
     except (RuntimeError, ValueError) as error:
         raise SourceError(f"damaged PNG data ({error})") from error
     return image.reshape(height, width, channels)

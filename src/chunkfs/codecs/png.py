@@ -24,7 +24,7 @@ _PASSES = {
 }
 
 
-def sound_copy(data: bytes) -> bytes:
+def checked_copy(data: bytes) -> bytes:
     """The same pixels, uncompressed, or ValueError. The caller has checked their number and colour type."""
     chunks = _critical_chunks(data)
     header, palette = chunks[b"IHDR"], chunks[b"PLTE"]

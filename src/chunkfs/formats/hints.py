@@ -56,10 +56,10 @@ def hints(folder: Place, children: Sequence[Child], all_formats: bool, may_desce
                     may_hold_containers = True
             else:
                 may_hold_containers = True
-    return _words(folder, files, may_hold_containers, all_formats)
+    return _notes(folder, files, may_hold_containers, all_formats)
 
 
-def _words(folder: Place, files: list[str], may_hold_containers: bool, all_formats: bool) -> list[str]:
+def _notes(folder: Place, files: list[str], may_hold_containers: bool, all_formats: bool) -> list[str]:
     openable = sorted((path for path in files if path.lower().endswith(_OPENED_ON_REQUEST)), key=natural_order)
     patterns = {path: _pattern(path) for path in openable}
     counts = Counter(filter(None, patterns.values()))

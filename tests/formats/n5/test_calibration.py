@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import chunkfs
-from chunkfs.formats.n5.calibration import Placement, calibrate
+from chunkfs.formats.n5.calibration import LevelCalibration, calibrate
 from support.n5 import set_attributes, write_n5
 from support.readers import attributes_of
 from support.voxels import noise
@@ -19,11 +19,11 @@ def alone(attributes, rank=3):
 
 
 def test_nothing_is_invented():
-    assert alone({}) == Placement(None, ONES, None, ONES, None)
+    assert alone({}) == LevelCalibration(None, ONES, None, ONES, None)
 
 
 def test_a_transform_comes_first_and_is_in_c_order():
-    expected = Placement(XYZ, (8, 10, 40), ("nm", "nm", "um"), (4, 5, 40), (1, 2, 3))
+    expected = LevelCalibration(XYZ, (8, 10, 40), ("nm", "nm", "um"), (4, 5, 40), (1, 2, 3))
     assert alone({"transform": COSEM, "pixelResolution": [9, 9, 9], **FACTORS}) == expected
 
 
@@ -34,7 +34,7 @@ def test_a_transform_may_declare_n5_order():
 
 def test_pixel_resolution_is_multiplied_by_the_factors_and_ignores_the_offset_of_another_resolution():
     attributes = {**PIXEL, **FACTORS, "resolution": [9, 9, 9], "offset": [7, 7, 7]}
-    assert alone(attributes) == Placement(None, (8, 10, 40), NM, (4, 5, 40), None)
+    assert alone(attributes) == LevelCalibration(None, (8, 10, 40), NM, (4, 5, 40), None)
 
 
 @pytest.mark.parametrize("resolution", [None, [4, 5, 40], [8, 10, 40]])
@@ -66,16 +66,16 @@ def test_a_level_with_a_size_but_no_offset_shares_the_corner_of_its_pyramid(own)
 
 
 def test_a_bare_pixel_resolution_is_a_size_with_no_unit():
-    assert alone({"pixelResolution": [4, 5, 40]}) == Placement(None, (4, 5, 40), ("",) * 3, (4, 5, 40), None)
+    assert alone({"pixelResolution": [4, 5, 40]}) == LevelCalibration(None, (4, 5, 40), ("",) * 3, (4, 5, 40), None)
 
 
 def test_resolution_is_multiplied_too_and_takes_offset_as_given():
     attributes = {"resolution": [4, 5, 40], "unit": "nm", "offset": [7, 8, -9], **FACTORS}
-    assert alone(attributes) == Placement(None, (8, 10, 40), NM, (4, 5, 40), (7, 8, -9))
+    assert alone(attributes) == LevelCalibration(None, (8, 10, 40), NM, (4, 5, 40), (7, 8, -9))
 
 
 def test_three_lengths_serve_other_ranks():
-    assert alone(PIXEL, 4) == Placement(None, (4, 5, 40, 1), (*NM, ""), (4, 5, 40, 1), None)
+    assert alone(PIXEL, 4) == LevelCalibration(None, (4, 5, 40, 1), (*NM, ""), (4, 5, 40, 1), None)
     assert alone(PIXEL, 2).scale == (4, 5)
 
 
@@ -83,12 +83,12 @@ def test_three_lengths_serve_other_ranks():
 def test_a_level_inherits_from_its_group(table):
     group = {"axes": [*XYZ], "units": [*NM], "resolution": [4, 5, 40], "offset": [100, 0, 0]}
     found = calibrate(3, {}, 1, group | {table: [[1, 1, 1], [3, 2, 1]]}, {})
-    assert found == Placement(XYZ, (12, 10, 40), NM, (4, 5, 40), (104, 2.5, 0))
+    assert found == LevelCalibration(XYZ, (12, 10, 40), NM, (4, 5, 40), (104, 2.5, 0))
 
 
 def test_a_level_with_only_an_offset_takes_its_size_from_s0():
     found = calibrate(3, {"offset": [2, 2.5, 0], **FACTORS}, 1, {}, {"resolution": [4, 5, 40], "unit": "nm"})
-    assert found == Placement(None, (8, 10, 40), NM, (4, 5, 40), (2, 2.5, 0))
+    assert found == LevelCalibration(None, (8, 10, 40), NM, (4, 5, 40), (2, 2.5, 0))
 
 
 @pytest.mark.parametrize("factors", [{}, FACTORS])
@@ -108,7 +108,7 @@ IMAGEJ = {"pixelWidth": 0.5, "pixelHeight": 0.25, "pixelDepth": 2, "pixelUnit": 
 
 def test_imagej_comes_before_the_rest_and_gives_a_levels_own_size():
     attributes = {**IMAGEJ, "xOrigin": 1, "yOrigin": 2, "zOrigin": -3, "transform": COSEM, **FACTORS}
-    assert alone(attributes) == Placement(XYZ, (0.5, 0.25, 2), ("micron",) * 3, (0.25, 0.125, 2), (1, 2, -3))
+    assert alone(attributes) == LevelCalibration(XYZ, (0.5, 0.25, 2), ("micron",) * 3, (0.25, 0.125, 2), (1, 2, -3))
 
 
 @pytest.mark.parametrize(

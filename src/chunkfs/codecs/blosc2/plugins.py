@@ -1,4 +1,4 @@
-"""Decoding with the blosc2 package, and what its plugins need so that damaged data cannot lead them astray."""
+"""Decoding with the blosc2 package, and the checks and padding that its plugins need."""
 
 import math
 import threading

@@ -31,7 +31,7 @@ _MEMORY_BYTES, _MEMORY_BYTES_PER_VOXEL = 256 << 20, 128
 _CPU_SECONDS, _CPU_SECONDS_PER_VOXEL = 5, 2e-6
 
 
-def decode_isolated(name: str, data: Bytes, shape: Vector, dtype: np.dtype[Any]) -> NDArray[Any]:
+def decode_sandboxed(name: str, data: Bytes, shape: Vector, dtype: np.dtype[Any]) -> NDArray[Any]:
     """Decode with one of `DECODERS`. The result has its first axis fastest, and the byte order of `dtype`."""
     voxels = np.empty(shape[::-1], dtype)
     request = {"name": name, "size": len(data), "shape": shape, "dtype": voxels.dtype.str}
@@ -130,7 +130,7 @@ def _serve() -> None:
             _send(replies, {"error": error.cause, "reusable": True}, b"")
         except ImportError as error:
             _send(replies, {"error": f"the {name} decoder cannot be loaded ({error})"}, b"")
-        except Exception as error:  # the library may have trampled its own memory by now
+        except Exception as error:  # the library may have corrupted its own memory by now
             _send(replies, {"error": f"damaged {name} data ({str(error)[:200] or type(error).__name__})"}, b"")
         else:
             _send(replies, {"error": None, "reusable": True}, voxels)

@@ -13,7 +13,7 @@ from chunkfs.storage.archive import ZIP_MAGIC, Archive, open_archive
 MAX_DEPTH = 4  # a webKnossos project is a zip of annotations, each of which holds a zip for each layer
 _SUFFIXES = (".zip", ".ozx")
 _EMPTY_MAGIC = b"PK\5\6"
-_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")  # which file managers leave, and which makes no second top folder
+_JUNK = (".DS_Store", "Thumbs.db", "desktop.ini")  # which file managers leave, and which makes no second top folder
 
 
 class PlainZip(Folder):
@@ -25,7 +25,7 @@ class PlainZip(Folder):
 
 
 def only_child(folder: Place) -> Child | None:
-    children = list(islice((child for child in folder.list() if child.name not in _LITTER), 2))
+    children = list(islice((child for child in folder.list() if child.name not in _JUNK), 2))
     return children[0] if len(children) == 1 else None
 
 

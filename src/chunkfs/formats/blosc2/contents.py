@@ -12,7 +12,13 @@ from chunkfs.formats.blosc2 import header as ends
 from chunkfs.formats.blosc2 import values
 from chunkfs.formats.blosc2.embedded import Embedded
 from chunkfs.formats.blosc2.frame import Frame, Mark
-from chunkfs.formats.blosc2.geometry import Geometry, parse_dtype, parse_geometry, parse_tensor, stand_in_dtype
+from chunkfs.formats.blosc2.metalayer import (
+    ArrayMetalayer,
+    parse_array_metalayer,
+    parse_dtype,
+    parse_tensor,
+    stand_in_dtype,
+)
 from chunkfs.formats.blosc2.slabs import StreamVolume, slab_shape
 from chunkfs.formats.blosc2.stream import Stream
 from chunkfs.formats.blosc2.volumes import ChunkedVolume
@@ -76,7 +82,7 @@ def _read_contents(file: File, head: bytes | None) -> Contents:
     _refuse_by_kind(metalayers)
     _refuse_plugins(frame)
     name = "b2nd" if "b2nd" in metalayers else "caterva"
-    geometry = parse_geometry(metalayers.pop(name)) if name in metalayers else None
+    array = parse_array_metalayer(metalayers.pop(name)) if name in metalayers else None
     vlmeta, warnings = _read_vlmeta(frame, head)
     is_store = _MEMBER_TABLE in vlmeta or any(mark in metalayers for mark in _STORE_MARKS)
     table = vlmeta.pop(_MEMBER_TABLE, None)
@@ -89,11 +95,11 @@ def _read_contents(file: File, head: bytes | None) -> Contents:
         warnings.append("more frames follow the first in this file; only the first is shown")
 
     if is_store:
-        embedded = _embedded(frame, geometry, table)
+        embedded = _embedded(frame, array, table)
         return Contents(embedded, header, metadata, (*warnings, *embedded.warnings), weight + embedded.nbytes)
-    if geometry is not None:
-        volume, doubt = _array(frame, geometry)
-        metadata = {name: vars(geometry), **metadata}
+    if array is not None:
+        volume, doubt = _array(frame, array)
+        metadata = {name: vars(array), **metadata}
     else:
         volume, doubt = _flat(frame, metadata.get("vlmeta", {}).get(_TENSOR_NOTE))
     level = Level(
@@ -145,32 +151,32 @@ def _read_vlmeta(frame: Frame, head: bytes) -> tuple[dict[str, bytes | None], li
         return {}, [f"{error.cause}, so no vlmeta is shown"]
 
 
-def _array(frame: Frame, geometry: Geometry) -> tuple[Volume, str | None]:
+def _array(frame: Frame, array: ArrayMetalayer) -> tuple[Volume, str | None]:
     """Gives the volume, and the reason if its dtype is a guess."""
     header, doubt = frame.header, None
-    dtype = None if geometry.dtype is None else parse_dtype(geometry.dtype)
-    # The layout of the chunks settles a quarrel between the dtype and the typesize.
-    if dtype is None or (dtype.itemsize != header.typesize and not _fits(frame, geometry, dtype)):
+    dtype = None if array.dtype is None else parse_dtype(array.dtype)
+    # If the dtype and the typesize disagree, the size of the chunks decides.
+    if dtype is None or (dtype.itemsize != header.typesize and not _fits(frame, array, dtype)):
         doubt = "the array records no dtype"
-        if geometry.dtype is not None:
-            doubt = f"the array's dtype {geometry.dtype[:60]!r} does not describe items of {header.typesize} bytes"
+        if array.dtype is not None:
+            doubt = f"the array's dtype {array.dtype[:60]!r} does not describe items of {header.typesize} bytes"
         dtype = stand_in_dtype(header.typesize)
-    if geometry.chunks and not _fits(frame, geometry, dtype):
+    if array.chunks and not _fits(frame, array, dtype):
         raise SourceError(
-            f"an array of shape {list(geometry.shape)} needs {geometry.chunks:,} chunks of "
-            f"{geometry.items_per_chunk * dtype.itemsize:,} bytes, but the frame holds {header.size:,} bytes "
+            f"an array of shape {list(array.shape)} needs {array.chunks:,} chunks of "
+            f"{array.items_per_chunk * dtype.itemsize:,} bytes, but the frame holds {header.size:,} bytes "
             f"in chunks of {header.chunk_size or 0:,} (damaged, or not written to the end?)"
         )
-    if not geometry.chunks and header.size:
-        raise SourceError(f"the array's shape is {list(geometry.shape)}, but the frame holds {header.size:,} bytes")
-    check_size("a chunk", geometry.items_per_chunk * dtype.itemsize, MAX_CHUNK_BYTES)
-    shapes = {name: getattr(geometry, name)[::-1] for name in ("shape", "chunk_shape", "block_shape")}
+    if not array.chunks and header.size:
+        raise SourceError(f"the array's shape is {list(array.shape)}, but the frame holds {header.size:,} bytes")
+    check_size("a chunk", array.items_per_chunk * dtype.itemsize, MAX_CHUNK_BYTES)
+    shapes = {name: getattr(array, name)[::-1] for name in ("shape", "chunk_shape", "block_shape")}
     return ChunkedVolume(frame=frame, dtype=dtype, **shapes), doubt
 
 
-def _fits(frame: Frame, geometry: Geometry, dtype: np.dtype[Any]) -> bool:
-    size = geometry.items_per_chunk * dtype.itemsize
-    return frame.header.chunk_size == size and frame.header.size == size * geometry.chunks
+def _fits(frame: Frame, array: ArrayMetalayer, dtype: np.dtype[Any]) -> bool:
+    size = array.items_per_chunk * dtype.itemsize
+    return frame.header.chunk_size == size and frame.header.size == size * array.chunks
 
 
 def _flat(frame: Frame, note: object) -> tuple[Volume, str | None]:
@@ -199,15 +205,15 @@ def _is_uneven(frame: Frame) -> bool:
         return False  # damage is for the chunks that it affects to report
 
 
-def _embedded(frame: Frame, geometry: Geometry | None, table: bytes | None) -> Embedded:
+def _embedded(frame: Frame, array: ArrayMetalayer | None, table: bytes | None) -> Embedded:
     """The members are in a plain frame of bytes, or in a one-dimensional array of them."""
     try:
         members = values.unpack(values.expand(table, _MAX_TRAILER_BYTES)) if table or frame.header.size else None
     except SourceError as error:
         raise SourceError(f"the table of its members {error.cause}") from None
     members = {"embed_map": {}} if members is None else members
-    if geometry is None:
+    if array is None:
         return Embedded(Stream(frame), frame.header.size, members)
-    if len(geometry.shape) != 1 or not _fits(frame, geometry, np.dtype("u1")):
+    if len(array.shape) != 1 or not _fits(frame, array, np.dtype("u1")):
         raise SourceError("is a store, but does not hold its members as one row of bytes")
-    return Embedded(Stream(frame, geometry.chunk_shape[0]), geometry.shape[0], members)
+    return Embedded(Stream(frame, array.chunk_shape[0]), array.shape[0], members)

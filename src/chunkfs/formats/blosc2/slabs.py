@@ -77,7 +77,7 @@ class StreamVolume(Volume):
 
 
 def slab_shape(shape: Vector, itemsize: int) -> Vector:
-    """A chunk shape of a handy size whose cells are unbroken stretches of the array's bytes."""
+    """A chunk shape of about `_SLAB_BYTES` whose cells are unbroken stretches of the array's bytes."""
     sides, room = [], _SLAB_BYTES // itemsize
     for size in shape:
         sides.append(max(1, min(size, room)))

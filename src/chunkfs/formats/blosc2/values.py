@@ -9,7 +9,7 @@ import numpy as np
 
 from chunkfs.codecs import Bytes, blosc2
 from chunkfs.errors import SourceError
-from chunkfs.formats.blosc2.geometry import parse_dtype
+from chunkfs.formats.blosc2.metalayer import parse_dtype
 from chunkfs.formats.metadata import check_depth
 
 # msgpack can take 70 times its size once unpacked, and these values end up in attributes.json.

@@ -29,7 +29,7 @@ def recognise(place: Place, opener: Opener) -> Node | None:
 
 
 def _has_signature(file: File, head: bytes) -> bool:
-    """It may follow a user block of 512 bytes, 1024, 2048, ... Only a name that suggests HDF5 earns further reads."""
+    """It may follow a user block of 512 bytes, 1024, 2048, ... We read further only if the name suggests HDF5."""
     starts = [start for start in (0, *(512 << power for power in range(54))) if start + 8 <= file.size]
     if any(head.startswith(_SIGNATURE, start) for start in starts):
         return True

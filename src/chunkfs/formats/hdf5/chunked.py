@@ -1,8 +1,8 @@
 """A chunked dataset as a volume.
 
 Chunks are looked up a page of neighbours at a time, so the first costs as little in a large index as in a small one.
-The usual index has no checksums, and damage makes a search in it miss. So it is also walked from end to end, for as
-long as is bearable, and a chunk that the search and the walk disagree on is an error.
+The usual index has no checksums, and damage makes a search in it miss. So it is also walked from end to end, within a
+time limit, and a chunk that the search and the walk disagree on is an error.
 """
 
 import math
@@ -19,7 +19,7 @@ from chunkfs.codecs import Bytes
 from chunkfs.errors import SourceError, UnlistableError
 from chunkfs.formats.cells import numbered_cells
 from chunkfs.formats.hdf5 import filters, library
-from chunkfs.formats.hdf5.records import CELLS_PER_PAGE, Census, Chunked, Failure, Filter
+from chunkfs.formats.hdf5.records import CELLS_PER_PAGE, Chunked, Failure, Filter, IndexWalk
 from chunkfs.formats.hdf5.unchunked import read_items
 from chunkfs.formats.raw import first_axis_fastest, read_raw
 from chunkfs.formats.volume import Location, Volume
@@ -27,7 +27,7 @@ from chunkfs.grid import Box, Cell, Vector
 from chunkfs.storage import File
 
 # How long a walk may take before the first chunk is given, and before the first is called absent.
-_QUICK_SECONDS, _PATIENT_SECONDS = 0.1, 5.0
+_QUICK_SECONDS, _SLOW_SECONDS = 0.1, 5.0
 _NO_CELLS = np.empty(0, np.int64)
 
 
@@ -45,18 +45,18 @@ class ChunkedVolume(Volume):
 
     def locate(self, cell: Cell) -> Location | None:
         number = sum(map(mul, cell, self._strides))
-        census = self._census(_QUICK_SECONDS)
-        if census is not None and census.damage is None and not _holds(census.cells, number):
+        walk = self._walk_to_check(_QUICK_SECONDS)
+        if walk is not None and walk.damage is None and not _holds(walk.cells, number):
             return None
-        if census is not None and census.damage is not None and _holds(census.suspects, number):
-            raise self._damage(census.damage)
+        if walk is not None and walk.damage is not None and _holds(walk.suspects, number):
+            raise self._damage(walk.damage)
         page, row = divmod(number, CELLS_PER_PAGE)
-        start, stop, mask = library.recall(self.file, "page", self.path, page)[row].tolist()
+        start, stop, mask = library.ask_cached(self.file, "page", self.path, page)[row].tolist()
         if stop:
             return Location(self.file, start, stop, mask)
-        census = census or self._census(_PATIENT_SECONDS)
-        if census is not None and (census.damage is not None or _holds(census.cells, number)):
-            raise self._damage(census.damage or "a search misses a chunk that it lists")
+        walk = walk or self._walk_to_check(_SLOW_SECONDS)
+        if walk is not None and (walk.damage is not None or _holds(walk.cells, number)):
+            raise self._damage(walk.damage or "a search misses a chunk that it lists")
         return None
 
     def decode(self, cell: Cell, location: Location, data: Bytes) -> NDArray[Any]:
@@ -83,15 +83,15 @@ class ChunkedVolume(Volume):
 
     def scan(self, cells: Box) -> Iterator[list[Cell] | SourceError]:
         try:
-            census = self._census(_QUICK_SECONDS) or self._walk(math.inf)
+            walk = self._walk_to_check(_QUICK_SECONDS) or self._walk(math.inf)
         except SourceError as error:
             yield error
             return
-        if census is None:
+        if walk is None:
             raise UnlistableError("its chunk index can be searched but not listed", self.file)
-        if census.damage is not None:
-            yield self._damage(census.damage)
-        yield from numbered_cells(census.cells, self.grid.stop, cells)
+        if walk.damage is not None:
+            yield self._damage(walk.damage)
+        yield from numbered_cells(walk.cells, self.grid.stop, cells)
 
     def describe(self, cell: Cell | None = None) -> dict[str, str | int]:
         return {"encoding": filters.describe(self.storage.filters)}
@@ -105,13 +105,13 @@ class ChunkedVolume(Volume):
             return ()
         return filters.applied(self.storage.filters, cast(int, location.detail))
 
-    def _census(self, seconds: float) -> Census | None:
+    def _walk_to_check(self, seconds: float) -> IndexWalk | None:
         """None if the search must be trusted."""
         return None if self.storage.has_checksums else self._walk(seconds)
 
-    def _walk(self, seconds: float) -> Census | None:
-        outcome: Census | Failure | None = library.recall_outcome(self.file, "census", self.path, seconds)
-        return Census(_NO_CELLS, _NO_CELLS, outcome.cause) if isinstance(outcome, Failure) else outcome
+    def _walk(self, seconds: float) -> IndexWalk | None:
+        outcome: IndexWalk | Failure | None = library.outcome_cached(self.file, "walk", self.path, seconds)
+        return IndexWalk(_NO_CELLS, _NO_CELLS, outcome.cause) if isinstance(outcome, Failure) else outcome
 
     def _damage(self, cause: str) -> SourceError:
         return library.failure(self.file, self.path, f"its chunk index is damaged: {cause}")

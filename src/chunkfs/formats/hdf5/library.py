@@ -30,13 +30,13 @@ def ask(file: File, question: str, path: bytes, *arguments: Hashable) -> Any:
     return _unwrap(file, path, _pool.ask(file, (question, path, *arguments)))
 
 
-def recall(file: File, question: str, path: bytes, *arguments: Hashable) -> Any:
+def ask_cached(file: File, question: str, path: bytes, *arguments: Hashable) -> Any:
     """Like `ask`, through the cache. Damage is kept too, since finding it may take seconds; a failed fetch is not."""
-    return _unwrap(file, path, recall_outcome(file, question, path, *arguments))
+    return _unwrap(file, path, outcome_cached(file, question, path, *arguments))
 
 
-def recall_outcome(file: File, question: str, path: bytes, *arguments: Hashable) -> Any:
-    """Like `recall`, but damage comes back as a `Failure`."""
+def outcome_cached(file: File, question: str, path: bytes, *arguments: Hashable) -> Any:
+    """Like `ask_cached`, but damage comes back as a `Failure`."""
     request = (question, path, *arguments)
     return file.cached(request, _pool.ask, file, request)
 

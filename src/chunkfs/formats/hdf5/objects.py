@@ -22,7 +22,7 @@ class Object(NamedTuple):
 
     @classmethod
     def root(cls, file: File) -> "Object":
-        return cls(file, b"/", library.recall(file, "entry", b"/"))
+        return cls(file, b"/", library.ask_cached(file, "entry", b"/"))
 
     @property
     def attributes(self) -> Mapping[str, Any]:
@@ -43,7 +43,7 @@ class Object(NamedTuple):
         return self.header
 
     def names(self) -> tuple[bytes, ...]:
-        names: tuple[bytes, ...] = library.recall(self.file, "names", self.path).names
+        names: tuple[bytes, ...] = library.ask_cached(self.file, "names", self.path).names
         return names
 
     def has(self, name: bytes) -> bool:
@@ -78,7 +78,7 @@ class Object(NamedTuple):
 
     def _entry(self, name: bytes) -> Header | Link | None:
         path = posixpath.join(self.path, name)
-        entry: Header | Link | None = library.recall(self.file, "entry", path)
+        entry: Header | Link | None = library.ask_cached(self.file, "entry", path)
         if entry is None and name in self.names():  # a search is misled by damage that a listing is not
             raise library.failure(self.file, path, "is listed but cannot be found, so its group is damaged")
         return entry

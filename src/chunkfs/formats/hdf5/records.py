@@ -65,8 +65,8 @@ class External:
     segments: tuple[Segment, ...]
 
 
-class Run(NamedTuple):
-    """The indices that a selection takes along one axis: `count` blocks, `stride` apart."""
+class Selection(NamedTuple):
+    """A hyperslab along one axis: `blocks` blocks of `block` indices, `stride` apart."""
 
     start: int
     stride: int
@@ -87,8 +87,8 @@ class VirtualSource(NamedTuple):
 
     file: str  # "." for the same file
     path: bytes
-    taken: tuple[Run, ...] | None  # None for the whole of it
-    placed: tuple[Run, ...]
+    taken: tuple[Selection, ...] | None  # None for the whole of it
+    placed: tuple[Selection, ...]
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class DatasetHeader(Header):
     dimension_names: tuple[str, ...]  # of netCDF and other dimension scales
 
 
-class Names(NamedTuple):
+class MemberNames(NamedTuple):
     names: tuple[bytes, ...]
 
     @property
@@ -124,7 +124,7 @@ class Names(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Census:
+class IndexWalk:
     """What a walk through a whole chunk index found. Cells are numbered in C order, and sorted."""
 
     cells: NDArray[np.int64]

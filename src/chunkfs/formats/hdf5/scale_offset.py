@@ -1,6 +1,6 @@
 """The scale-offset filter: each value less the chunk's minimum, in as few bits as the largest needs.
 
-BigDataViewer packs its integers so, in chunks too small to be worth a trip to the library. Floats are left to that.
+BigDataViewer packs its integers so, in chunks too small to be worth asking a worker. Floats are left to the library.
 """
 
 from typing import NamedTuple
@@ -63,7 +63,7 @@ def decode_integers(data: Bytes, options: tuple[int, ...], limit: int) -> Bytes:
     else:
         packed = _unpack(data[_HEADER_BYTES:], bits, parsed.items).astype(dtype)
         values = packed + (int.from_bytes(data[5 : 5 + min(data[4], 8)], "little") & every_bit)
-        if parsed.has_fill:  # it stands aside, as the highest code
+        if parsed.has_fill:  # it has the highest code
             values[packed == (1 << bits) - 1] = (parsed.fill_high << 32 | parsed.fill_low) & every_bit
     return values.astype(dtype.newbyteorder(">" if parsed.is_big_endian else "<"), copy=False).tobytes()
 

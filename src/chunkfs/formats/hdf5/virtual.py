@@ -15,7 +15,7 @@ from chunkfs.formats.cells import every_cell
 from chunkfs.formats.contiguous import SLAB_BYTES
 from chunkfs.formats.hdf5 import library
 from chunkfs.formats.hdf5.objects import Object, other_file
-from chunkfs.formats.hdf5.records import DatasetHeader, Run, Virtual, VirtualSource
+from chunkfs.formats.hdf5.records import DatasetHeader, Selection, Virtual, VirtualSource
 from chunkfs.formats.volume import Location, Volume
 from chunkfs.grid import Box, Cell, Vector
 from chunkfs.limits import check_size
@@ -26,25 +26,27 @@ Indices = NDArray[np.int64]
 _MAX_DEPTH = 4
 
 
-class _Piece(NamedTuple):
-    """A source that has been opened. Runs are in N5 order."""
+class _OpenSource(NamedTuple):
+    """A source that has been opened. Selections are in N5 order."""
 
     volume: Volume
-    taken: tuple[Run, ...]
-    placed: tuple[Run, ...]
+    taken: tuple[Selection, ...]
+    placed: tuple[Selection, ...]
 
     @property
     def axis_pairs(self) -> list[tuple[int, int]]:
-        """Each axis of the virtual dataset along which the piece is longer than 1, with the source's."""
+        """Each axis of the virtual dataset along which it is longer than 1, with the source's."""
         return list(zip(_long_axes(self.placed), _long_axes(self.taken), strict=True))
 
     def select(self, box: Box) -> tuple[list[Indices], list[Indices]]:
         """Along each axis, the indices that it covers within `box`, and the source's indices for them."""
-        ranks = [_ranks(run, low, high) for run, low, high in zip(self.placed, *box, strict=True)]
-        theirs = [np.array([run.start]) for run in self.taken]
+        ranks = [_ranks(selection, low, high) for selection, low, high in zip(self.placed, *box, strict=True)]
+        theirs = [np.array([selection.start]) for selection in self.taken]
         for axis, source_axis in self.axis_pairs:
             theirs[source_axis] = _indices(self.taken[source_axis], ranks[axis])
-        return [_indices(run, rank) - low for run, rank, low in zip(self.placed, ranks, box.start, strict=True)], theirs
+        return [
+            _indices(selection, rank) - low for selection, rank, low in zip(self.placed, ranks, box.start, strict=True)
+        ], theirs
 
 
 class _Sources(NamedTuple):
@@ -59,7 +61,7 @@ def open_virtual(dataset: Object, depth: int) -> Volume:
     header = dataset.dataset
     if depth >= _MAX_DEPTH:
         raise SourceError(f"is a virtual dataset that leads back to itself, or through more than {_MAX_DEPTH} others")
-    first = _open_piece(dataset.file, dataset.path, cast(Virtual, header.storage).sources[0], depth)
+    first = _open_source(dataset.file, dataset.path, cast(Virtual, header.storage).sources[0], depth)
     chunk_shape = [1] * len(header.shape)
     for axis, source_axis in first.axis_pairs:
         chunk_shape[axis] = min(first.volume.chunk_shape[source_axis], header.shape[::-1][axis])
@@ -87,20 +89,20 @@ class VirtualVolume(Volume):
     def locate(self, cell: Cell) -> Location | None:
         box, found = self.box(cell), []
         for source in self._sources_in(box):
-            piece = _open_piece(self.file, self.path, source, self.depth)
-            if not np.can_cast(piece.volume.dtype, self.item):
-                raise _refusal(self.file, self.path, source, f"holds {piece.volume.dtype}, not {self.item}")
-            cells = itertools.product(*(list(groups) for groups in _by_cell(piece.volume, piece.select(box)[1])))
-            found.append((piece, tuple(map(piece.volume.locate, cells))))
+            opened = _open_source(self.file, self.path, source, self.depth)
+            if not np.can_cast(opened.volume.dtype, self.item):
+                raise _refusal(self.file, self.path, source, f"holds {opened.volume.dtype}, not {self.item}")
+            cells = itertools.product(*(list(groups) for groups in _by_cell(opened.volume, opened.select(box)[1])))
+            found.append((opened, tuple(map(opened.volume.locate, cells))))
         return Location(self.file, 0, 0, tuple(found)) if found else None
 
     def decode(self, cell: Cell, location: Location, data: Bytes) -> NDArray[Any]:
         box = self.box(cell)
         voxels = np.empty(box.shape, self.item, order="F")
         voxels[...] = _fill(self.fill, self.item)
-        for piece, locations in cast(Sequence[tuple[_Piece, Sequence[Location | None]]], location.detail):
-            ours, theirs = piece.select(box)
-            voxels[_grid(ours)] = _gather(piece.volume, theirs, locations).reshape(list(map(len, ours)))
+        for opened, locations in cast(Sequence[tuple[_OpenSource, Sequence[Location | None]]], location.detail):
+            ours, theirs = opened.select(box)
+            voxels[_grid(ours)] = _gather(opened.volume, theirs, locations).reshape(list(map(len, ours)))
         return voxels.view(self.dtype)
 
     def scan(self, cells: Box) -> Iterator[list[Cell]]:
@@ -117,14 +119,14 @@ class VirtualVolume(Volume):
         return [source for source in near if all(map(len, map(_ranks, source.placed[::-1], *box)))]
 
     def _list_sources(self) -> _Sources:
-        header: DatasetHeader = library.recall(self.file, "entry", self.path)
+        header: DatasetHeader = library.ask_cached(self.file, "entry", self.path)
         sources = cast(Virtual, header.storage).sources
-        starts = np.array([[run.start for run in source.placed[::-1]] for source in sources])
-        stops = np.array([[run.stop for run in source.placed[::-1]] for source in sources])
+        starts = np.array([[selection.start for selection in source.placed[::-1]] for source in sources])
+        stops = np.array([[selection.stop for selection in source.placed[::-1]] for source in sources])
         return _Sources(sources, starts, stops, header.nbytes + 2 * starts.nbytes)
 
 
-def _open_piece(file: File, path: bytes, source: VirtualSource, depth: int) -> _Piece:
+def _open_source(file: File, path: bytes, source: VirtualSource, depth: int) -> _OpenSource:
     from chunkfs.formats.hdf5.volumes import open_volume  # which imports this module: a source may be virtual too
 
     holder = file if source.file == "." else other_file(file, path, source.file)
@@ -132,13 +134,17 @@ def _open_piece(file: File, path: bytes, source: VirtualSource, depth: int) -> _
     if dataset is None:
         raise _refusal(file, path, source, "is missing")
     volume = open_volume(dataset, depth + 1)
-    taken = source.taken[::-1] if source.taken else tuple(Run(0, size, 1, size) for size in volume.shape)
-    if len(taken) != len(volume.shape) or any(run.stop > size for run, size in zip(taken, volume.shape, strict=True)):
+    taken = source.taken[::-1] if source.taken else tuple(Selection(0, size, 1, size) for size in volume.shape)
+    if len(taken) != len(volume.shape) or any(
+        selection.stop > size for selection, size in zip(taken, volume.shape, strict=True)
+    ):
         raise _refusal(file, path, source, "does not have all that is taken from it")
     placed = source.placed[::-1]
-    if [run.size for run in taken if run.size != 1] != [run.size for run in placed if run.size != 1]:
+    if [selection.size for selection in taken if selection.size != 1] != [
+        selection.size for selection in placed if selection.size != 1
+    ]:
         raise _refusal(file, path, source, "has another shape than its place, and reshaping is not supported")
-    return _Piece(volume, taken, placed)
+    return _OpenSource(volume, taken, placed)
 
 
 def _refusal(file: File, path: bytes, source: VirtualSource, cause: str) -> SourceError:
@@ -146,22 +152,22 @@ def _refusal(file: File, path: bytes, source: VirtualSource, cause: str) -> Sour
     return library.failure(file, path, f"its source {os.fsdecode(source.path)}{where} {cause}")
 
 
-def _long_axes(runs: Sequence[Run]) -> list[int]:
-    return [axis for axis, run in enumerate(runs) if run.size > 1]
+def _long_axes(selections: Sequence[Selection]) -> list[int]:
+    return [axis for axis, selection in enumerate(selections) if selection.size > 1]
 
 
-def _ranks(run: Run, low: int, high: int) -> Indices:
-    """Which of a run's indices, counting from its first, lie from `low` up to `high`."""
+def _ranks(selection: Selection, low: int, high: int) -> Indices:
+    """Which of a selection's indices, counting from its first, lie from `low` up to `high`."""
 
     def before(index: int) -> int:
-        blocks, rest = divmod(max(0, index - run.start), run.stride)
-        return min(run.size, blocks * run.block + min(rest, run.block))
+        blocks, rest = divmod(max(0, index - selection.start), selection.stride)
+        return min(selection.size, blocks * selection.block + min(rest, selection.block))
 
     return np.arange(before(low), before(high))
 
 
-def _indices(run: Run, ranks: Indices) -> Indices:
-    return run.start + ranks // run.block * run.stride + ranks % run.block
+def _indices(selection: Selection, ranks: Indices) -> Indices:
+    return selection.start + ranks // selection.block * selection.stride + ranks % selection.block
 
 
 def _by_cell(volume: Volume, indices: Sequence[Indices]) -> list[dict[int, slice]]:

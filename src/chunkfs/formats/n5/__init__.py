@@ -19,8 +19,8 @@ _SEARCH_SIZE = 32  # folders to look into for a dataset
 _FIRST_CHILDREN = ("s0", "timepoint0", "timepoint0/s0")
 
 
-def recognise(place: Place, opener: Opener, open_rival: Callable[[], Node | None]) -> Node | None:
-    """`open_rival` gives what the folder is to the other formats, if anything."""
+def recognise(place: Place, opener: Opener, open_other: Callable[[], Node | None]) -> Node | None:
+    """`open_other` gives what the folder is to the other formats, if anything."""
     if place.is_file():
         return opener(place.parent) if place.name == ATTRIBUTES else None
     file = (place / ATTRIBUTES).file()
@@ -29,37 +29,39 @@ def recognise(place: Place, opener: Opener, open_rival: Callable[[], Node | None
     try:
         attributes, mtime = read_attributes(file), file.stat.mtime
     except SourceError as error:
-        if not isinstance(error, StoreError) and (rival := _rival(place, {}, open_rival)):
-            return rival
+        if not isinstance(error, StoreError) and (other := _other_container(place, {}, open_other)):
+            return other
         raise
     is_dataset = _is_dataset(place, attributes)
-    if not (is_dataset and all(_dataset_members(attributes))) and (rival := _rival(place, attributes, open_rival)):
-        return rival
+    if not (is_dataset and all(_dataset_members(attributes))) and (
+        other := _other_container(place, attributes, open_other)
+    ):
+        return other
     if not is_dataset:
         return N5Group(place, opener, attributes, mtime)
     with blame(file):
         return open_dataset(place, attributes, mtime)
 
 
-def _rival(place: Place, attributes: Mapping[str, Any], open_rival: Callable[[], Node | None]) -> Node | None:
-    """The container in which this attributes.json is a stray. A group that is both stays N5."""
+def _other_container(place: Place, attributes: Mapping[str, Any], open_other: Callable[[], Node | None]) -> Node | None:
+    """The container in which another program left this attributes.json. A group that is both stays N5."""
     try:
-        rival = open_rival()
+        other = open_other()
     except SourceError:
         if _holds_dataset(place, attributes, None):
             return None
         raise
-    if rival is None or isinstance(rival, Array) or not _holds_dataset(place, attributes, rival):
-        return rival
+    if other is None or isinstance(other, Array) or not _holds_dataset(place, attributes, other):
+        return other
     return None
 
 
-def _holds_dataset(place: Place, attributes: Mapping[str, Any], rival: Node | None) -> bool:
+def _holds_dataset(place: Place, attributes: Mapping[str, Any], other: Node | None) -> bool:
     """The version alone proves little: Java writes it into any folder that it is asked to open."""
     try:
         first_children(place)
     except (UnlistableError, AccessDeniedError):
-        if "n5" in attributes and not isinstance(rival, Pyramid) and not _lists_itself(rival):
+        if "n5" in attributes and not isinstance(other, Pyramid) and not _lists_itself(other):
             return True
     folders = [place / name for name in _folders(place)]
     for folder in itertools.islice(folders, _SEARCH_SIZE):  # breadth first: the list grows as we go

@@ -21,7 +21,7 @@ _IMAGEJ_COUNTS = {"c": "numChannels", "z": "numSlices", "t": "numFrames"}  # in 
 
 
 @dataclass(frozen=True)
-class Placement:
+class LevelCalibration:
     """The fields of a Level that go by the same names."""
 
     axes: tuple[str, ...] | None = None
@@ -53,7 +53,7 @@ def calibrate(
     group: Attributes,
     finest: Attributes,
     above: Sequence[Attributes] = (),
-) -> Placement:
+) -> LevelCalibration:
     """`group` and `finest` are the attributes of the pyramid and its s0. They are empty if there is no such thing.
 
     `above` are those of the other groups that hold the dataset, nearest first.
@@ -66,12 +66,12 @@ def calibrate(
     base = _completed(of_finest, _completed(of_group, of_ancestor))
     factors = _stated_factors(own, (group, *above), level, rank)
 
-    def placed(voxel: _Voxel, size: Numbers, base_size: Numbers) -> Placement:
+    def placed(voxel: _Voxel, size: Numbers, base_size: Numbers) -> LevelCalibration:
         """A level that gives its size but no position starts at the corner of its pyramid."""
         known = (each for each in (of_finest, of_group) if each and each.centre and each.units in (None, voxel.units))
         ratios = tuple(map(truediv, size, base_size))
         shared = next((_inherited(_Voxel(base_size, centre=each.centre), ratios).centre for each in known), None)
-        return Placement(axes, size, voxel.units, base_size, voxel.centre or shared)
+        return LevelCalibration(axes, size, voxel.units, base_size, voxel.centre or shared)
 
     if voxel and base and level and voxel.units == base.units and voxel.size != base.size:
         # Some writers give each level its own size, where viewers expect the finest level's.

@@ -65,11 +65,11 @@ def _level(volume: N5Volume, attributes: Mapping[str, Any], mtime: float) -> Lev
     ancestors = [] if number is None and "n5" in attributes else _ancestors(folder)
     group, *above = [{}, *ancestors] if number is None else ancestors or [{}]
     finest = neighbour_attributes(folder.parent / "s0") if number else {}
-    placement = calibrate(len(volume.shape), attributes, number, group, finest, above)
+    calibration = calibrate(len(volume.shape), attributes, number, group, finest, above)
     # No attribute that the view writes can hold a rotation, and this one would contradict them.
     affine = next(filter(None, (each.get("affineTransform") for each in (attributes, *ancestors))), None)
     metadata = {"affineTransform": affine} if affine else {}
-    return Level(volume=volume, format="n5", name=folder.name, mtime=mtime, metadata=metadata, **vars(placement))
+    return Level(volume=volume, format="n5", name=folder.name, mtime=mtime, metadata=metadata, **vars(calibration))
 
 
 def _ancestors(place: Place) -> list[Mapping[str, Any]]:

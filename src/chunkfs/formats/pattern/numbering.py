@@ -15,7 +15,7 @@ _NUMBER = re.compile(r"([0-9]+)")
 Row = tuple[int, ...]  # the numbers in a name
 
 
-class _Run(NamedTuple):
+class _Family(NamedTuple):
     """Names that differ only in their numbers, in order."""
 
     texts: tuple[str, ...]  # between the numbers
@@ -35,8 +35,8 @@ def arrange(found: Collection[str], is_wanted: Callable[[str], bool]) -> tuple[t
     keyed, missing, warnings = [], [], []
     for texts, members in sorted(forms.items()):
         members.sort()
-        run = _Run(texts, [name for _, name in members], [row for row, _ in members])
-        gaps, doubts = _gaps(run)
+        family = _Family(texts, [name for _, name in members], [row for row, _ in members])
+        gaps, doubts = _gaps(family)
         gaps = [(row, name) for row, name in gaps if "?" in name or is_wanted(name)]
         missing += [name for _, name in gaps]
         warnings += doubts
@@ -51,30 +51,30 @@ def arrange(found: Collection[str], is_wanted: Callable[[str], bool]) -> tuple[t
     return names, tuple(warnings[:8])
 
 
-def _gaps(run: _Run) -> tuple[list[tuple[Row, str]], list[str]]:
+def _gaps(family: _Family) -> tuple[list[tuple[Row, str]], list[str]]:
     """The missing files, and why more may be missing unnoticed."""
-    for at, (row, following) in enumerate(itertools.pairwise(run.rows)):
+    for at, (row, following) in enumerate(itertools.pairwise(family.rows)):
         if row == following:
-            raise SourceError(f"{run.names[at]} and {run.names[at + 1]} have the same number, so z is in doubt")
-    columns = list(zip(*run.rows, strict=True))
+            raise SourceError(f"{family.names[at]} and {family.names[at + 1]} have the same number, so z is in doubt")
+    columns = list(zip(*family.rows, strict=True))
     varying = [at for at, column in enumerate(columns) if min(column) < max(column)]
     if not varying:
         return [], []
     # One number may count the files, while others say when or where each was taken.
     rising = [at for at in varying if all(a < b for a, b in itertools.pairwise(columns[at]))]
-    counters = [(len(steps), at, steps) for at in rising if (steps := _steps(columns[at], len(run.rows)))]
+    counters = [(len(steps), at, steps) for at in rising if (steps := _steps(columns[at], len(family.rows)))]
     if counters:
         _, at, steps = min(counters)
-        return _gaps_of_counter(run, columns, at, steps), []
+        return _gaps_of_counter(family, columns, at, steps), []
 
-    span = f"from {run.names[0]} to {run.names[-1]}"
-    axes = [_steps(sorted(set(column)), len(run.rows)) for column in columns]
-    if rising or not all(axes) or math.prod(map(len, axes)) > 2 * len(run.rows):
+    span = f"from {family.names[0]} to {family.names[-1]}"
+    axes = [_steps(sorted(set(column)), len(family.rows)) for column in columns]
+    if rising or not all(axes) or math.prod(map(len, axes)) > 2 * len(family.rows):
         return [], [f"the numbers {span} are not evenly spaced, so a missing file would shift z unnoticed"]
-    present = set(run.rows)
-    rows = [row for row in itertools.product(*axes) if run.rows[0] < row < run.rows[-1] and row not in present]
+    present = set(family.rows)
+    rows = [row for row in itertools.product(*axes) if family.rows[0] < row < family.rows[-1] and row not in present]
     warning = f"{len(varying)} numbers vary {span}, and z counts through all of them; narrow the pattern to fix one"
-    return [(row, _name(run, 0, row)) for row in rows], [warning]
+    return [(row, _name(family, 0, row)) for row in rows], [warning]
 
 
 def _steps(numbers: Sequence[int], files: int) -> range:
@@ -86,20 +86,20 @@ def _steps(numbers: Sequence[int], files: int) -> range:
     return range(numbers[0], numbers[-1] + 1, step)
 
 
-def _gaps_of_counter(run: _Run, columns: list[Row], at: int, steps: range) -> list[tuple[Row, str]]:
+def _gaps_of_counter(family: _Family, columns: list[Row], at: int, steps: range) -> list[tuple[Row, str]]:
     counter, gaps = columns[at], []
     copies = [column == counter for column in columns]
     is_known = [is_copy or min(column) == max(column) for is_copy, column in zip(copies, columns, strict=True)]
     for before, (low, high) in enumerate(itertools.pairwise(counter)):
         for number in range(low + steps.step, high, steps.step):
-            row = tuple(number if is_copy else old for is_copy, old in zip(copies, run.rows[before], strict=True))
-            gaps.append((row, _name(run, before, row, is_known)))
+            row = tuple(number if is_copy else old for is_copy, old in zip(copies, family.rows[before], strict=True))
+            gaps.append((row, _name(family, before, row, is_known)))
     return gaps
 
 
-def _name(run: _Run, like: int, row: Row, is_known: Sequence[bool] | None = None) -> str:
+def _name(family: _Family, like: int, row: Row, is_known: Sequence[bool] | None = None) -> str:
     """Padded with zeros as an earlier name is. A number that cannot be known is question marks."""
-    parts = _NUMBER.split(run.names[like])
+    parts = _NUMBER.split(family.names[like])
     for at, number in enumerate(row):
         width = len(parts[2 * at + 1])
         parts[2 * at + 1] = f"{number:0{width}}" if is_known is None or is_known[at] else "?" * width

@@ -23,9 +23,9 @@ from chunkfs.storage import File, Place
 _MAX_KEY_DEPTH = 3  # how far above a scale's folder its `info` is looked for
 _SEARCH_SIZE = 16  # folders to look into for chunks
 
-# What gives away a precomputed folder whose `info` cannot be parsed.
-_TELLING_TEXT = re.compile(rb'"(scales|num_channels|chunk_sizes|minishard_bits|neuroglancer_\w+)"')
-_TELLING_NAME = re.compile(r"[0-9.]+_[0-9.]+_[0-9.]+|[0-9.]+[nu]m|[0-9a-f]+\.shard")
+# The signs of a precomputed folder whose `info` cannot be parsed.
+_TYPICAL_TEXT = re.compile(rb'"(scales|num_channels|chunk_sizes|minishard_bits|neuroglancer_\w+)"')
+_TYPICAL_NAME = re.compile(r"[0-9.]+_[0-9.]+_[0-9.]+|[0-9.]+[nu]m|[0-9a-f]+\.shard")
 
 
 class _Info(NamedTuple):
@@ -124,15 +124,15 @@ def _read_info(folder: Place) -> _Info | None:
             data = file.cached("info", read_inflated, file)
             document = parse_json(data)
     except SourceError as error:
-        may_be_ours = _may_hold_data(folder) if isinstance(error, StoreError) else _has_telling_names(folder)
-        if may_be_ours or _TELLING_TEXT.search(data.replace(b"\0", b"")):
+        may_be_ours = _may_hold_data(folder) if isinstance(error, StoreError) else _has_typical_names(folder)
+        if may_be_ours or _TYPICAL_TEXT.search(data.replace(b"\0", b"")):
             raise
         return None
     return _Info(file, document) if is_precomputed(document) else None
 
 
-def _has_telling_names(folder: Place) -> bool:
-    return any(_TELLING_NAME.fullmatch(name) for name in sample_names(folder).names)
+def _has_typical_names(folder: Place) -> bool:
+    return any(_TYPICAL_NAME.fullmatch(name) for name in sample_names(folder).names)
 
 
 def _may_hold_data(folder: Place) -> bool:
@@ -140,7 +140,7 @@ def _may_hold_data(folder: Place) -> bool:
     folders = [folder]
     for inner in itertools.islice(folders, _SEARCH_SIZE):  # breadth first: the list grows as we go
         sample = sample_names(inner)
-        if sample.has_files is None or any(_TELLING_NAME.fullmatch(n) or DATA_NAME.fullmatch(n) for n in sample.names):
+        if sample.has_files is None or any(_TYPICAL_NAME.fullmatch(n) or DATA_NAME.fullmatch(n) for n in sample.names):
             return True
         folders += [inner / name for name, is_folder in first_children(inner) if is_folder]
     return False

@@ -95,9 +95,9 @@ class Encoding:
         if self.name == "npz":
             return _fit(decode_npy(decompress("zlib", data, self._limit(shape_xyzc, dtype))), shape_xyzc, dtype)
 
-        from chunkfs.codecs.sandbox.process import decode_isolated
+        from chunkfs.codecs.sandbox.process import decode_sandboxed
 
-        return decode_isolated(self.name, data, shape_xyzc, dtype.newbyteorder(order))
+        return decode_sandboxed(self.name, data, shape_xyzc, dtype.newbyteorder(order))
 
     def read_part(self, span: Span, shape_xyzc: Vector, dtype: np.dtype[Any], part: Box) -> NDArray[Any] | None:
         """None unless the bytes are plainly raw voxels. `decode` then inflates them, or says what is wrong."""

@@ -1,4 +1,4 @@
-"""What writers and copying tools do to files without saying so in `info`: they compress them and leave litter."""
+"""What writers and copying tools do to files without saying so in `info`: they compress them and leave junk files."""
 
 import itertools
 import re
@@ -21,7 +21,7 @@ DATA_NAME = re.compile(r"(-?[0-9][-0-9_]*(:.*|\.index)?|[0-9a-f]+\.(shard|index|
 
 MAGIC_BYTES = 6
 _MAGICS = {GZIP_MAGIC + b"\x08": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ\0": "xz", b"BZh": "bzip2"}
-_LITTER = re.compile(
+_JUNK = re.compile(
     r"\..*|.*\.__lock|.*_\$folder\$|.*:Zone\.Identifier|thumbs\.db|desktop\.ini|@eadir|__macosx|icon\r|lost\+found"
     r"|index\.html.*|readme.*|info|provenance|",
     re.IGNORECASE | re.DOTALL,
@@ -42,7 +42,7 @@ class Suffix(str):
 SUFFIXES = tuple(map(Suffix, _COMPRESSIONS))
 
 
-class Sample(NamedTuple):
+class FirstNames(NamedTuple):
     """The first names in a folder, which is all that can be afforded of one with millions."""
 
     names: tuple[str, ...]
@@ -58,24 +58,24 @@ class Sample(NamedTuple):
         return bool(self.names) if self.names or self.is_complete else None
 
 
-def sample_names(folder: Place, names: Iterable[str] | None = None) -> Sample:
+def sample_names(folder: Place, names: Iterable[str] | None = None) -> FirstNames:
     """Empty and incomplete if the folder cannot be listed. `names` replaces its plain listing."""
     try:
-        first = tuple(itertools.islice(without_litter(folder.list()) if names is None else names, _SAMPLE_SIZE))
+        first = tuple(itertools.islice(without_junk(folder.list()) if names is None else names, _SAMPLE_SIZE))
     except (UnlistableError, AccessDeniedError):
-        return Sample((), is_complete=False)
-    return Sample(first, len(first) < _SAMPLE_SIZE)
+        return FirstNames((), is_complete=False)
+    return FirstNames(first, len(first) < _SAMPLE_SIZE)
 
 
-def without_litter(children: Iterable[Child]) -> Iterator[str]:
-    return (name for name, _ in children if not _LITTER.fullmatch(name) or real_data_name(name))
+def without_junk(children: Iterable[Child]) -> Iterator[str]:
+    return (name for name, _ in children if not _JUNK.fullmatch(name) or real_data_name(name))
 
 
-def recent_sample(folder: Place) -> Sample:
+def recent_sample(folder: Place) -> FirstNames:
     return folder.recent("sample", sample_names, folder)
 
 
-def find_leftovers(folder: Place, sample: Sample) -> dict[str, str]:
+def find_leftovers(folder: Place, sample: FirstNames) -> dict[str, str]:
     """The temporary files of a copy, by the names that they were to have. It may look further than `sample`."""
     names = sample.names
     if not sample.is_complete:

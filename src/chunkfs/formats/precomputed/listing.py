@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from chunkfs.errors import SourceError
-from chunkfs.formats.precomputed.files import Sample, find_leftovers, real_data_name, sample_names, without_litter
+from chunkfs.formats.precomputed.files import FirstNames, find_leftovers, real_data_name, sample_names, without_junk
 from chunkfs.formats.precomputed.names import RANGE_NAME, SPELLINGS, Naming, Spelling
 from chunkfs.grid import Box, Cell
 from chunkfs.storage import Child, Place
@@ -64,7 +64,7 @@ def stray_error(folder: Place, path: str, naming: Naming, cell: Cell = (0, 0, 0)
 
 def walk_paths(list_folder: Callable[[str], Iterable[Child]], start: str = "") -> Iterator[str | SourceError]:
     """Paths of the files below a scale's folder, flat or nested. A nested folder that cannot be read is an error."""
-    for name in without_litter(list_folder(start)):
+    for name in without_junk(list_folder(start)):
         path = f"{start}/{name}" if start else name
         if path.count("/") < 2 and RANGE_NAME.fullmatch(name):
             try:
@@ -75,7 +75,7 @@ def walk_paths(list_folder: Callable[[str], Iterable[Child]], start: str = "") -
             yield path
 
 
-def _sample_paths(folder: Place) -> Sample:
+def _sample_paths(folder: Place) -> FirstNames:
     nested: set[str] = set()
     is_cut = False
 
@@ -90,4 +90,4 @@ def _sample_paths(folder: Place) -> Sample:
             yield path
 
     sample = sample_names(folder, paths())
-    return Sample(sample.names, sample.is_complete and not is_cut)
+    return FirstNames(sample.names, sample.is_complete and not is_cut)

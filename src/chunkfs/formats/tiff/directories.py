@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from chunkfs.errors import SourceError
 from chunkfs.formats.tiff.chain import Directory, directory_at, read_header
 from chunkfs.formats.tiff.pages import Page, make_page
-from chunkfs.formats.tiff.tags import NEEDED_TAGS, read_form
+from chunkfs.formats.tiff.tags import NEEDED_TAGS, read_template
 from chunkfs.storage import File
 from chunkfs.storage.seekable import Seekable
 
@@ -28,18 +28,20 @@ def read_page(file: File, offset: int) -> Page:
 
 def _read_page(file: File, offset: int) -> Page:
     directory, tags = directory_at(file, offset), _Tags(file)
-    form = file.cached(("tiff form", tags.likeness(directory) or offset), read_form, file, offset, directory)
+    template = file.cached(
+        ("tiff template", tags.signature(directory) or offset), read_template, file, offset, directory
+    )
     own = {entry[0]: tags.numbers(*entry) for entry in directory.entries[::-1] if entry[0] in _OWN_TAGS}
     starts, lengths = own.get(_TILE_OFFSETS, own.get(_STRIP_OFFSETS, ())), own.get(_TILE_COUNTS, own.get(_STRIP_COUNTS))
-    return make_page(file, form, starts, lengths, tuple(own[_SUBIFDS].tolist()) if _SUBIFDS in own else ())
+    return make_page(file, template, starts, lengths, tuple(own[_SUBIFDS].tolist()) if _SUBIFDS in own else ())
 
 
 class _Tags:
     def __init__(self, file: File) -> None:
         self._file, self._header, self._stream = file, read_header(file), Seekable(file)
 
-    def likeness(self, directory: Directory) -> Hashable:
-        """Equal for directories that have the same form. None if that is not worth finding out."""
+    def signature(self, directory: Directory) -> Hashable:
+        """Equal for directories that have the same template. None if that is not worth finding out."""
         facts: list[Hashable] = []
         for tag, kind, count, field in directory.entries:
             if tag not in _SHARED_TAGS:
@@ -52,7 +54,7 @@ class _Tags:
         return hashlib.blake2b(repr(facts).encode(), digest_size=16).digest()  # the cache cannot weigh keys
 
     def numbers(self, tag: int, kind: int, count: int, field: bytes) -> NDArray[Any]:
-        """`read_form` has checked how many there are."""
+        """`read_template` has checked how many there are."""
         size = _ITEM_BYTES.get(kind, 0) if kind not in (2, 5, 7) else 0
         if not size or len(data := self._value(field, count * size)) < count * size:
             raise SourceError(f"tag {tag} of a directory cannot be read (incomplete copy?)", self._file)

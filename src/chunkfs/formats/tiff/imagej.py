@@ -10,7 +10,7 @@ from chunkfs.formats.tiff.chain import find_offset
 from chunkfs.formats.tiff.pages import Page
 from chunkfs.formats.tiff.plain import plain_series
 from chunkfs.formats.tiff.planes import check_packed, consecutive
-from chunkfs.formats.tiff.series import Series, Spacing, steps_of
+from chunkfs.formats.tiff.series import Series, Spacing, plane_axes_of
 from chunkfs.storage import File
 
 Fields = dict[str, str]
@@ -32,7 +32,7 @@ def imagej_series(file: File, page: Page, fields: Fields, is_slice: bool = False
         found = plain_series(file)
     else:
         order = fields.get("order", "czt").lower()
-        steps = steps_of((axis, sizes[axis]) for axis in (order if sorted(order) == list("ctz") else "czt"))
+        steps = plane_axes_of((axis, sizes[axis]) for axis in (order if sorted(order) == list("ctz") else "czt"))
         planes = consecutive(file, 0, count)
         found = [Series(planes=planes, page=page, steps=steps, warnings=check_packed(planes, page, count))]
     if "cf" in fields:

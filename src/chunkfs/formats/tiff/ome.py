@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from chunkfs.errors import SourceError, StoreError, blame
 from chunkfs.formats.tiff import ome_xml
-from chunkfs.formats.tiff.ome_xml import Document, OmeImage, TiffData
+from chunkfs.formats.tiff.ome_xml import OmeDocument, OmeImage, TiffData
 from chunkfs.formats.tiff.pages import Page
 from chunkfs.formats.tiff.planes import Plane, page_of
-from chunkfs.formats.tiff.series import Series, steps_of
+from chunkfs.formats.tiff.series import Series, plane_axes_of
 from chunkfs.limits import MAX_METADATA_BYTES
 from chunkfs.storage import File, Place
 from chunkfs.storage.seekable import Seekable
@@ -21,7 +21,7 @@ _MOST_TO_TRY = 8  # files, for a first page
 _MOST_TO_CHECK = 256  # files, to warn at once of those that are missing
 
 
-class Run(NamedTuple):
+class PlaneRun(NamedTuple):
     plane: int
     length: int
     page: int
@@ -29,7 +29,7 @@ class Run(NamedTuple):
 
 
 class _Runs(NamedTuple):
-    runs: list[Run]  # by plane
+    runs: list[PlaneRun]  # by plane
     strays: int  # TiffData that lie outside the image
 
     @property
@@ -55,12 +55,12 @@ class OmePlanes:
         return self.file.cached(("ome runs", self.image, self.samples), _runs, self.file, self.image, self.samples)
 
 
-def read_document(file: File) -> Document | None:
+def read_document(file: File) -> OmeDocument | None:
     """From a TIFF file's first page, or from a file of XML."""
     return file.cached("ome", _read_document, file)
 
 
-def _read_document(file: File) -> Document | None:
+def _read_document(file: File) -> OmeDocument | None:
     with blame(file):
         if not _is_tiff(file):
             return ome_xml.parse(file.read_all(MAX_METADATA_BYTES, "the OME-XML"))
@@ -68,7 +68,7 @@ def _read_document(file: File) -> Document | None:
         return None if text is None else ome_xml.parse(text)
 
 
-def ome_series(file: File, document: Document) -> list[Callable[[], Series]]:
+def ome_series(file: File, document: OmeDocument) -> list[Callable[[], Series]]:
     """Each is opened when it is called, since a plate has thousands."""
     if document.companion is not None and not document.images:
         file = _member(file, document.companion)
@@ -79,13 +79,13 @@ def ome_series(file: File, document: Document) -> list[Callable[[], Series]]:
     return [partial(_series, file, document, number) for number in range(len(document.images))]
 
 
-def is_whole_set(file: File, document: Document) -> bool:
+def is_whole_set(file: File, document: OmeDocument) -> bool:
     """Whether all the planes that a file describes are in it."""
     is_own = _is_own(file, document)
     return bool(document.images) and all(is_own(data) for image in document.images for data in image.data)
 
 
-def _series(file: File, document: Document, number: int) -> Series:
+def _series(file: File, document: OmeDocument, number: int) -> Series:
     image = document.images[number]
     with blame(file):
         data, page = _first_page(file, document, number)
@@ -97,8 +97,8 @@ def _series(file: File, document: Document, number: int) -> Series:
         series = Series(
             planes=planes,
             page=page,
-            steps=steps_of(sizes.items()),
-            sample=_plane(sizes, data) or 0,
+            steps=plane_axes_of(sizes.items()),
+            example=_plane(sizes, data) or 0,
             format="ome-tiff",
             name=image.name,
             spacing=image.spacing,
@@ -115,7 +115,7 @@ def _series(file: File, document: Document, number: int) -> Series:
     return series
 
 
-def _first_page(file: File, document: Document, number: int) -> tuple[TiffData, Page]:
+def _first_page(file: File, document: OmeDocument, number: int) -> tuple[TiffData, Page]:
     """That of any file which can be read, so that one lost file does not take the whole image with it."""
     errors = []
     for name, data in file.cached(("ome files", number), _first_files, file, document, number):
@@ -128,7 +128,7 @@ def _first_page(file: File, document: Document, number: int) -> tuple[TiffData, 
     raise errors[0]
 
 
-def _first_files(file: File, document: Document, number: int) -> list[tuple[str | None, TiffData]]:
+def _first_files(file: File, document: OmeDocument, number: int) -> list[tuple[str | None, TiffData]]:
     is_own = _is_own(file, document)
     firsts: dict[str | None, TiffData] = {}
     for data in document.images[number].data:
@@ -157,10 +157,10 @@ def _runs(file: File, number: int, samples: int) -> _Runs:
     sizes = _plane_counts(image, samples)
     placed = {_plane(sizes, data): data for data in image.data if data.length != 0}  # the last word on a plane counts
     starts = sorted(plane for plane in placed if plane is not None)
-    runs: list[Run] = []
+    runs: list[PlaneRun] = []
     for start, stop in zip(starts, [*starts[1:], sizes["z"] * sizes["t"] * sizes["c"]], strict=False):
         data = placed[start]
-        run = Run(start, min(data.length or stop, stop - start), data.page, None if is_own(data) else _name(data))
+        run = PlaneRun(start, min(data.length or stop, stop - start), data.page, None if is_own(data) else _name(data))
         last = runs[-1] if runs else None
         if last and (run.plane, run.page, run.name) == (last.plane + last.length, last.page + last.length, last.name):
             runs[-1] = last._replace(length=last.length + run.length)
@@ -169,11 +169,11 @@ def _runs(file: File, number: int, samples: int) -> _Runs:
     return _Runs(runs, sum(_plane(sizes, data) is None for data in image.data))
 
 
-def _is_own(file: File, document: Document) -> Callable[[TiffData], bool]:
+def _is_own(file: File, document: OmeDocument) -> Callable[[TiffData], bool]:
     return file.cached("ome own", _find_own, file, document)
 
 
-def _find_own(file: File, document: Document) -> Callable[[TiffData], bool]:
+def _find_own(file: File, document: OmeDocument) -> Callable[[TiffData], bool]:
     """Names come first, since some writers give every file of a set the same XML. A UUID finds a renamed file."""
     names = {data.name for image in document.images for data in image.data}
     own = {name for name in names if name is not None and name.removeprefix("./") == file.place.name}
@@ -212,7 +212,7 @@ def _member(file: File, name: str | None) -> File:
     return member
 
 
-def _missing_files(file: File, runs: list[Run]) -> str:
+def _missing_files(file: File, runs: list[PlaneRun]) -> str:
     def is_missing(name: str) -> bool:
         try:
             return _place(file, name).stat() is None
@@ -224,7 +224,7 @@ def _missing_files(file: File, runs: list[Run]) -> str:
     return ", ".join(missing[:3]) + (f" and {len(missing) - 3} more" if len(missing) > 3 else "")
 
 
-def with_calibration(series: Series, document: Document) -> Series:
+def with_calibration(series: Series, document: OmeDocument) -> Series:
     """For the pages of one file of a set, taken by themselves."""
     warning = "it is part of an OME-TIFF set, whose order is not used; to use it, give one of the files as SOURCE"
     return replace(series, spacing=document.images[0].spacing if document.images else {}).warning(warning)

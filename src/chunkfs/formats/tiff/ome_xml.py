@@ -35,7 +35,7 @@ class OmeImage(NamedTuple):
     data: list[TiffData]
 
 
-class Document(NamedTuple):
+class OmeDocument(NamedTuple):
     uuid: str | None
     images: list[OmeImage]  # those that have TiffData
     companion: str | None  # the file that has the metadata, if this has none
@@ -51,7 +51,7 @@ def is_ome(description: str) -> bool:
     )
 
 
-def parse(text: str | bytes) -> Document:
+def parse(text: str | bytes) -> OmeDocument:
     check_size("the OME-XML", len(text), MAX_METADATA_BYTES)
     xml = lab_library("defusedxml.ElementTree", "OME-TIFF")
     parser = xml.DefusedXMLParser(target=_Collector())
@@ -107,8 +107,8 @@ class _Collector:
             self._update(uuid="".join(self._text).strip() or None)
         self._path.pop()
 
-    def close(self) -> Document:
-        return Document(self._uuid, [image for image in self._images if image.data], self._companion)
+    def close(self) -> OmeDocument:
+        return OmeDocument(self._uuid, [image for image in self._images if image.data], self._companion)
 
     def _update(self, **changes: Any) -> None:
         data = self._images[-1].data

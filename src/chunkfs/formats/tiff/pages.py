@@ -33,7 +33,7 @@ class Notes(NamedTuple):
     imagej_colours: tuple[str | None, ...] = ()
 
 
-class Form(NamedTuple):
+class PageTemplate(NamedTuple):
     """All that a directory says but where its segments are. Most pages of a stack share one."""
 
     shape: Vector
@@ -87,9 +87,11 @@ class Page:
         return f"{size} pixels of {self.shape[3]} {self.dtype.name} sample(s)"
 
 
-def make_page(file: File, form: Form, starts: ArrayLike, lengths: ArrayLike | None, subifds: tuple[int, ...]) -> Page:
+def make_page(
+    file: File, template: PageTemplate, starts: ArrayLike, lengths: ArrayLike | None, subifds: tuple[int, ...]
+) -> Page:
     """Uncompressed strips can do without `lengths`."""
-    shape, segment_shape, encoding, fill, notes = form
+    shape, segment_shape, encoding, fill, notes = template
     width, height, depth, _ = shape
     grid, row_bytes = grid_shape(shape, segment_shape), encoding.row_bytes(segment_shape)
     is_raw_strips = encoding.codec == "raw" and not notes.is_tiled

@@ -14,7 +14,7 @@ from chunkfs.formats.tiff.chain import DamagedChainError, find_offset, stretches
 from chunkfs.formats.tiff.directories import read_page
 from chunkfs.formats.tiff.pages import Page
 from chunkfs.formats.tiff.planes import ChainedPlanes, Plane, StoredPlane, check_packed, consecutive
-from chunkfs.formats.tiff.series import MAX_SERIES, Series, by_letters, steps_of
+from chunkfs.formats.tiff.series import MAX_SERIES, Series, by_letters, plane_axes_of
 from chunkfs.storage import File
 
 _MOST_KINDS = 4096
@@ -50,7 +50,7 @@ def plain_series(file: File, first: int = 0) -> list[Series]:
         series = Series(
             planes=GroupedPlanes(file, first, group),
             page=page,
-            steps=steps_of([("z", len(offsets) + bool(groups.damage))]),
+            steps=plane_axes_of([("z", len(offsets) + bool(groups.damage))]),
         )
         if groups.damage:
             series = series.warning(f"{groups.damage}; z={len(offsets)} stands for the pages that are lost, and fails")
@@ -73,8 +73,8 @@ def _find_groups(file: File, first: int) -> _Groups:
     group_of_kind = np.empty(len(examples), np.int32)
     for kind in np.argsort(examples):  # writers may spell the same shape in several ways
         page = read_page(file, offsets.item(examples[kind]))
-        likeness = (page.shape, page.dtype, page.notes.is_reduced, page.notes.is_mask)
-        group_of_kind[kind] = groups.setdefault(likeness, len(groups))
+        signature = (page.shape, page.dtype, page.notes.is_reduced, page.notes.is_mask)
+        group_of_kind[kind] = groups.setdefault(signature, len(groups))
     group_of_page = group_of_kind[kind_of_page]
     members = tuple(offsets[group_of_page == group] for group in range(len(groups)))
     return _Groups(members, chain[-1].damage, offsets.nbytes + 128 * len(groups))

@@ -65,7 +65,7 @@ def _levels(series: Series) -> tuple[list[Series], tuple[str, ...]]:
     for number in range(0 if series.reduced else min(len(series.page.subifds), _MOST_LEVELS)):
         planes = ReducedPlanes(series.planes, number)
         try:
-            page = planes.find(series.sample).page()
+            page = planes.find(series.example).page()
         except StoreError:
             raise
         except SourceError as error:  # it keeps its place, at the usual size, and its chunks say what is wrong

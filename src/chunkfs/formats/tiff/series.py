@@ -10,7 +10,7 @@ from chunkfs.formats.nodes import Channel
 from chunkfs.formats.tiff.chain import MAX_PAGES
 from chunkfs.formats.tiff.pages import Page
 from chunkfs.formats.tiff.planes import Planes
-from chunkfs.formats.tiff.volume import Step
+from chunkfs.formats.tiff.volume import PlaneAxis
 
 MAX_SERIES = 1 << 16
 _LARGEST_FACTOR = 8  # from one level to the next. A picture that is smaller still is a thumbnail
@@ -26,9 +26,9 @@ class Spacing(NamedTuple):
 class Series:
     planes: Planes
     page: Page  # one of its pages, which stands for all
-    steps: tuple[Step, ...] = ()
+    steps: tuple[PlaneAxis, ...] = ()
     first: int = 0
-    sample: int = 0  # which plane `page` is, counted like `first`
+    example: int = 0  # which plane `page` is, counted like `first`
     format: str = "tiff"
     name: str = ""
     spacing: Mapping[str, Spacing] = field(default_factory=dict)  # by axis
@@ -43,13 +43,13 @@ class Series:
         return replace(self, warnings=self.warnings + warnings)
 
 
-def steps_of(sizes: Iterable[tuple[str, int]]) -> tuple[Step, ...]:
+def plane_axes_of(sizes: Iterable[tuple[str, int]]) -> tuple[PlaneAxis, ...]:
     """From each axis along which planes are stored, fastest first, with its length."""
     steps, stride = [], 1
     for axis, size in sizes:
         if not 1 <= size * stride <= MAX_PAGES:
             raise SourceError(f"its metadata claims {size * stride:,} planes, but the limit is {MAX_PAGES:,}")
-        steps += [Step(axis, size, stride)] * (size > 1)
+        steps += [PlaneAxis(axis, size, stride)] * (size > 1)
         stride *= size
     return tuple(steps)
 
@@ -59,7 +59,7 @@ def by_letters(series: Series, letters: str, shape: Sequence[int]) -> list[Serie
     known = {"Z": "z", "T": "t", "C": "c", "S": "c"}
     has_z = "Z" in letters or series.page.shape[2] > 1
     names = [known.get(letter, "" if has_z else "z") for letter in letters]
-    steps = steps_of(zip(names[::-1], shape[::-1], strict=True))
+    steps = plane_axes_of(zip(names[::-1], shape[::-1], strict=True))
     series = replace(series, steps=tuple(step for step in steps if step.axis))
     if sum(step.axis == "z" for step in steps) > 1:
         series = series.warning(
@@ -71,7 +71,7 @@ def by_letters(series: Series, letters: str, shape: Sequence[int]) -> list[Serie
     firsts = [0]
     for step in others:
         firsts = [first + index * step.stride for first in firsts for index in range(step.size)]
-    return [replace(series, first=first, sample=first) for first in firsts]
+    return [replace(series, first=first, example=first) for first in firsts]
 
 
 def fold_levels(found: Sequence[Series]) -> list[Series]:

@@ -7,7 +7,7 @@ import numpy as np
 from chunkfs.errors import SourceError
 from chunkfs.formats.tiff.chain import Directory
 from chunkfs.formats.tiff.library import parsed
-from chunkfs.formats.tiff.pages import CMYK, PALETTE, RGB, YCBCR, Form, Notes
+from chunkfs.formats.tiff.pages import CMYK, PALETTE, RGB, YCBCR, Notes, PageTemplate
 from chunkfs.formats.tiff.segments import COMPRESSIONS, FLOAT_DIFFERENCES, IMAGE_CODECS, NO_PREDICTOR, Encoding
 from chunkfs.storage import File
 
@@ -22,7 +22,7 @@ _VENDORS = ("lsm", "fluoview", "stk", "sis", "svs", "scn", "qpi", "bif", "scanim
 _REFUSED = {"ndpi": "Hamamatsu NDPI", "philips": "Philips DP", "mdgel": "MD Gel", "dng": "DNG"}
 
 
-def read_form(file: File, offset: int, directory: Directory) -> Form:
+def read_template(file: File, offset: int, directory: Directory) -> PageTemplate:
     numbers = sum(count for _, kind, count, _ in directory.entries if kind not in _BYTE_TYPES and count < file.size)
     if numbers > _MOST_NUMBERS:
         raise SourceError(f"a directory claims {numbers:,} values, but the limit is {_MOST_NUMBERS:,}", file)
@@ -33,10 +33,10 @@ def read_form(file: File, offset: int, directory: Directory) -> Form:
                 raise SourceError(f"{name} files are not supported")
         if lost := [tag for tag, *_ in directory.entries if tag in NEEDED_TAGS and tag not in page.tags]:
             raise SourceError(f"tag {lost[0]} of the directory at byte {offset:,} cannot be read (incomplete copy?)")
-        return form_of(page, page.jpegtables, _notes(page))
+        return template_of(page, page.jpegtables, _notes(page))
 
 
-def form_of(page: Any, jpeg_tables: bytes | None, notes: Notes) -> Form:
+def template_of(page: Any, jpeg_tables: bytes | None, notes: Notes) -> PageTemplate:
     """From a TiffPage."""
     encoding = _encoding(page, jpeg_tables)
     planar, depth, height, width, interleaved = map(int, page.shaped)
@@ -45,7 +45,7 @@ def form_of(page: Any, jpeg_tables: bytes | None, notes: Notes) -> Form:
     segment_shape = (*map(int, segment), interleaved)
     if min(shape + segment_shape) < 1:
         raise SourceError(f"a page has the shape {list(shape)} and strips or tiles of {list(segment_shape)}")
-    return Form(shape, segment_shape, encoding, page.nodata, notes)
+    return PageTemplate(shape, segment_shape, encoding, page.nodata, notes)
 
 
 def _encoding(page: Any, tables: bytes | None) -> Encoding:

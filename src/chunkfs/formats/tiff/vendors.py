@@ -11,7 +11,7 @@ from chunkfs.formats.tiff.pages import RGB, YCBCR, Notes, Page, make_page
 from chunkfs.formats.tiff.plain import plain_series
 from chunkfs.formats.tiff.planes import following
 from chunkfs.formats.tiff.series import Series, by_letters
-from chunkfs.formats.tiff.tags import form_of
+from chunkfs.formats.tiff.tags import template_of
 from chunkfs.storage import File
 
 _MOST_PAGES = 50_000
@@ -95,8 +95,8 @@ def _read_contents(file: File) -> _Contents:
 
 def _page(file: File, frame: Any, notes: Notes) -> Page:
     """With the offsets and lengths as tifffile has corrected them."""
-    form = form_of(frame.keyframe, frame.jpegtables, notes)
-    return make_page(file, form, frame.dataoffsets, frame.databytecounts, ())
+    template = template_of(frame.keyframe, frame.jpegtables, notes)
+    return make_page(file, template, frame.dataoffsets, frame.databytecounts, ())
 
 
 def _image(file: File, series: Any) -> _Image:

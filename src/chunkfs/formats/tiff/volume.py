@@ -27,7 +27,7 @@ _GROUP_BYTES, _MOST_GROUPED = 512 << 10, 256
 _WORTH_SKIPPING = 64 << 10
 
 
-class Step(NamedTuple):
+class PlaneAxis(NamedTuple):
     """One way in which planes are counted. Of several steps along the same axis, the first varies fastest."""
 
     axis: str  # z, t or c
@@ -35,7 +35,7 @@ class Step(NamedTuple):
     stride: int  # in planes
 
 
-class Piece(NamedTuple):
+class SegmentPart(NamedTuple):
     """A segment, or some rows of one that is not compressed."""
 
     box: Box  # in the page
@@ -50,7 +50,7 @@ class TiffVolume(Volume):
 
     planes: Planes
     first: int  # the plane at index 0
-    steps: tuple[Step, ...]
+    steps: tuple[PlaneAxis, ...]
     axes: tuple[str, ...]  # x and y, and any of z, t and c
     page_shape: Vector
     encoding: str  # that of the first page
@@ -67,7 +67,7 @@ class TiffVolume(Volume):
     def locate(self, cell: Cell) -> Location | None:
         index, box = self._on_plane(self.box(cell))
         plane = self.planes.find(index)
-        pieces = _pieces(plane.file, self._page(plane, index), box)
+        pieces = _segment_parts(plane.file, self._page(plane, index), box)
         if not pieces:
             return None if self.is_sparse else Location(plane.file, 0, 0, plane)
         start, stop = min(piece.start for piece in pieces), max(piece.stop for piece in pieces)
@@ -80,7 +80,7 @@ class TiffVolume(Volume):
         plane: Any = location.detail
         file, page, box = location.file, plane.page(), self._on_plane(self.box(cell))[1]
 
-        def decode(piece: Piece) -> NDArray[Any]:
+        def decode(piece: SegmentPart) -> NDArray[Any]:
             if len(data):
                 stored: Bytes = memoryview(data)[piece.start - location.start : piece.stop - location.start]
             else:
@@ -88,7 +88,7 @@ class TiffVolume(Volume):
                 stored = file.read(piece.start, piece.stop, "a strip or tile")
             return decode_segment(page.encoding, stored, piece.stored, piece.box.shape)
 
-        pieces = _pieces(file, page, box)
+        pieces = _segment_parts(file, page, box)
         if len(pieces) == 1 and pieces[0].box == box:
             return self._with_our_axes(decode(pieces[0]))
         voxels = np.empty(box.shape, self.dtype.newbyteorder(self.preferred_order), order="F")
@@ -112,7 +112,7 @@ class TiffVolume(Volume):
             return None
         box = self._on_plane(part.shift(self.box(cell).start))[1]
         voxels = np.full(box.shape, page.fill, page.encoding.dtype, order="F")
-        for piece in _pieces(file, page, box):
+        for piece in _segment_parts(file, page, box):
             sample, *strides = first_axis_fastest((piece.stored[3], *piece.stored[:3]), voxels.itemsize)
             common = piece.box.intersect(box)
             inner = common.shift(negate(piece.box.start))
@@ -181,7 +181,7 @@ def chunk_of(page: Page) -> Vector:
     return width, rows, 1, samples
 
 
-def _pieces(file: File, page: Page, box: Box) -> list[Piece]:
+def _segment_parts(file: File, page: Page, box: Box) -> list[SegmentPart]:
     """What is stored of a box of a page."""
     shape, encoding = page.segment_shape, page.encoding
     strides = first_axis_fastest(grid_shape(page.shape, shape), 1)
@@ -193,12 +193,12 @@ def _pieces(file: File, page: Page, box: Box) -> list[Piece]:
             continue
         if not start or not count:
             raise SourceError(f"strip or tile {number} claims {count:,} bytes at byte {start:,}", file)
-        piece = Piece(cell_box(segment, shape, page.shape), shape, start, start + count)
+        piece = SegmentPart(cell_box(segment, shape, page.shape), shape, start, start + count)
         pieces.append(_rows(file, page, piece, box) if encoding.codec == "raw" else piece)
     return pieces
 
 
-def _rows(file: File, page: Page, piece: Piece, box: Box) -> Piece:
+def _rows(file: File, page: Page, piece: SegmentPart, box: Box) -> SegmentPart:
     """Of an uncompressed segment, the rows that a box needs."""
     (x, top, z, sample), (right, bottom, back, last) = piece.box
     width, height, depth, samples = piece.stored
@@ -210,9 +210,9 @@ def _rows(file: File, page: Page, piece: Piece, box: Box) -> Piece:
         return piece._replace(stop=piece.start + length)
     low, high = max(top, box.start[1]), min(bottom, box.stop[1])
     start, rows = piece.start + (low - top) * row_bytes, Box((x, low, z, sample), (right, high, back, last))
-    return Piece(rows, (width, high - low, 1, samples), start, start + (high - low) * row_bytes)
+    return SegmentPart(rows, (width, high - low, 1, samples), start, start + (high - low) * row_bytes)
 
 
-def _is_shared(piece: Piece, box: Box) -> bool:
+def _is_shared(piece: SegmentPart, box: Box) -> bool:
     """Whether other chunks need it too, because its page is cut otherwise than the first."""
     return piece.box.intersect(box) != piece.box

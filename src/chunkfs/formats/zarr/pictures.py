@@ -47,9 +47,9 @@ class Picture(Step):
     def _samples(self, data: Bytes) -> NDArray[Any]:
         items = math.prod(self.shape)
         if self.name == _JPEG_XL:
-            from chunkfs.codecs.sandbox.process import decode_isolated
+            from chunkfs.codecs.sandbox.process import decode_sandboxed
 
-            return decode_isolated("jpegxl", data, self.shape[::-1], self.dtype).T
+            return decode_sandboxed("jpegxl", data, self.shape[::-1], self.dtype).T
         if self.name != _JPEG:
             channels = png_channels(data)
             return decode_png(data, items // channels, channels, self.dtype)

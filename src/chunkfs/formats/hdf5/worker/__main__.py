@@ -9,9 +9,9 @@ from typing import NoReturn
 from chunkfs.codecs.sandbox.limits import prepare_child
 from chunkfs.errors import SourceError
 from chunkfs.formats.hdf5.records import Failure
-from chunkfs.formats.hdf5.worker.channel import Channel
+from chunkfs.formats.hdf5.worker.connection import Connection
+from chunkfs.formats.hdf5.worker.limits import allow
 from chunkfs.formats.hdf5.worker.questions import Questions
-from chunkfs.formats.hdf5.worker.rations import allow
 
 
 def main() -> None:
@@ -24,26 +24,26 @@ def main() -> None:
     gc.freeze()  # keeps the pages that workers share unwritten
     requests = socket.socket(fileno=0)
     while descriptors := socket.recv_fds(requests, 1, 1)[1]:
-        with socket.socket(fileno=descriptors[0]) as connection:
+        with socket.socket(fileno=descriptors[0]) as link:
             if os.fork() == 0:
                 requests.close()
-                serve(Channel(connection))
+                serve(Connection(link))
 
 
-def serve(channel: Channel) -> NoReturn:
+def serve(connection: Connection) -> NoReturn:
     questions = None
     try:
         while True:
-            size, question, *arguments = channel.receive()
+            size, question, *arguments = connection.receive()
             allow()
             try:
-                questions = questions or Questions(channel, size)
+                questions = questions or Questions(connection, size)
                 reply = getattr(questions, question)(*arguments)
             except SourceError as error:
                 reply = Failure(error.cause)
             except Exception as error:
                 reply = Failure(f"is damaged, or not HDF5 that can be read: {str(error)[:300] or type(error).__name__}")
-            channel.send(reply)
+            connection.send(reply)
     finally:
         os._exit(0)  # closing a damaged file could crash too
 

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkfs.errors import SourceError
-from chunkfs.formats.hdf5.records import CELLS_PER_PAGE, Census
+from chunkfs.formats.hdf5.records import CELLS_PER_PAGE, IndexWalk
 from chunkfs.formats.hdf5.worker import unwrapped
-from chunkfs.formats.hdf5.worker.channel import Relay
-from chunkfs.formats.hdf5.worker.rations import allow
+from chunkfs.formats.hdf5.worker.connection import FileProxy
+from chunkfs.formats.hdf5.worker.limits import allow
 from chunkfs.grid import Vector, grid_shape
 from chunkfs.limits import MAX_INDEX_BYTES
 
@@ -22,7 +22,7 @@ _MOST_ENTRIES = MAX_INDEX_BYTES // 32
 _BATCH = 1 << 14
 
 
-def look_up(dataset: Any, relay: Relay, page: int) -> NDArray[np.uint64]:
+def look_up(dataset: Any, proxy: FileProxy, page: int) -> NDArray[np.uint64]:
     """A row of start, stop and filter mask for each cell of a page. The stop is 0 if the index has no such chunk.
 
     `get_chunk_info_by_coord` walks the whole index at each call. Reading a raw chunk searches it, so do that, but
@@ -35,28 +35,28 @@ def look_up(dataset: Any, relay: Relay, page: int) -> NDArray[np.uint64]:
     grid = grid_shape(dataset.shape, chunk_shape)
     chunk_bytes = math.prod(chunk_shape) * dataset.get_type().get_size()
     allow(chunk_bytes)
-    decoy = np.empty(4 * chunk_bytes + (16 << 20), np.uint8)  # never touched, so it takes no memory
+    dummy = np.empty(4 * chunk_bytes + (16 << 20), np.uint8)  # never touched, so it takes no memory
     numbers = np.arange(page * CELLS_PER_PAGE, min((page + 1) * CELLS_PER_PAGE, math.prod(grid)))
     corners = np.transpose(np.unravel_index(numbers, grid)) * chunk_shape
-    relay.decoy = decoy.ctypes.data
+    proxy.dummy = dummy.ctypes.data
     try:
         for row, corner in enumerate(corners.tolist()):
-            relay.noted = (0, 0)
+            proxy.noted = (0, 0)
             try:
-                mask, _ = dataset.read_direct_chunk(tuple(corner), out=decoy)
+                mask, _ = dataset.read_direct_chunk(tuple(corner), out=dummy)
             except RuntimeError as error:
                 if "chunk storage is not allocated" not in str(error):
                     raise
                 continue
-            if not relay.noted[1]:
+            if not proxy.noted[1]:
                 raise SourceError(f"its chunk index is damaged: the chunk at {corner} has no bytes")
-            rows[row] = (*relay.noted, mask)
+            rows[row] = (*proxy.noted, mask)
     finally:
-        relay.decoy = 0
+        proxy.dummy = 0
     return rows
 
 
-def take_census(dataset: Any, file_size: int, seconds: float) -> Census | None:
+def walk_index(dataset: Any, file_size: int, seconds: float) -> IndexWalk | None:
     """None if it would take longer than `seconds`, or cannot be done for this index."""
     chunk_shape = dataset.get_create_plist().get_chunk()
     grid = grid_shape(dataset.shape, chunk_shape)
@@ -102,7 +102,7 @@ def _cell_numbers(corners: NDArray[np.uint64], chunk_shape: Vector, grid: Vector
     return numbers
 
 
-def _check(cells: NDArray[np.int64], ranges: NDArray[np.uint64], damage: str | None) -> Census:
+def _check(cells: NDArray[np.int64], ranges: NDArray[np.uint64], damage: str | None) -> IndexWalk:
     if (cells < 0).any():
         damage = damage or "it lists a chunk outside the dataset"
         cells, ranges = cells[cells >= 0], ranges[cells >= 0]
@@ -112,4 +112,4 @@ def _check(cells: NDArray[np.int64], ranges: NDArray[np.uint64], damage: str | N
     if len(disordered) or len(overlapping):
         damage = damage or ("its entries are out of order" if len(disordered) else "it lists chunks that overlap")
     suspects = np.concatenate([disordered, disordered + 1, by_start[overlapping], by_start[overlapping + 1]])
-    return Census(np.unique(cells) if len(disordered) else cells, np.unique(cells[suspects]), damage)
+    return IndexWalk(np.unique(cells) if len(disordered) else cells, np.unique(cells[suspects]), damage)

@@ -13,7 +13,7 @@ from chunkfs.errors import SourceError
 from chunkfs.formats.hdf5 import records
 from chunkfs.formats.hdf5.worker import unwrapped
 from chunkfs.formats.hdf5.worker.attributes import read_attributes
-from chunkfs.formats.hdf5.worker.rations import allow
+from chunkfs.formats.hdf5.worker.limits import allow
 from chunkfs.grid import Vector
 from chunkfs.limits import check_size
 
@@ -144,20 +144,22 @@ def _source(creation: Any, index: int) -> records.VirtualSource | None:
     return records.VirtualSource(
         creation.get_virtual_filename(index).replace("%%", "%"),
         os.fsencode(creation.get_virtual_dsetname(index).replace("%%", "%")),
-        placed=_runs(placed) or tuple(records.Run(0, size, 1, size) for size in whole),
-        taken=_runs(creation.get_virtual_srcspace(index)),
+        placed=_selections(placed) or tuple(records.Selection(0, size, 1, size) for size in whole),
+        taken=_selections(creation.get_virtual_srcspace(index)),
     )
 
 
-def _runs(space: Any) -> tuple[records.Run, ...] | None:
+def _selections(space: Any) -> tuple[records.Selection, ...] | None:
     if space.get_select_type() == h5s.SEL_ALL:
         return None
     if space.get_select_type() != h5s.SEL_HYPERSLABS or not space.is_regular_hyperslab():
         raise SourceError("is a virtual dataset with an irregular selection, which is not supported")
-    runs = [records.Run(*values) for values in zip(*space.get_regular_hyperslab(), strict=True)]
-    if any(h5s.UNLIMITED in run for run in runs):
+    selections = [records.Selection(*values) for values in zip(*space.get_regular_hyperslab(), strict=True)]
+    if any(h5s.UNLIMITED in selection for selection in selections):
         raise SourceError("is a virtual dataset of unlimited extent, so a lost source could not be told from its end")
-    return tuple(run._replace(stride=run.block) if run.blocks == 1 else run for run in runs)
+    return tuple(
+        selection._replace(stride=selection.block) if selection.blocks == 1 else selection for selection in selections
+    )
 
 
 def _dimension_names(dataset: Any, group: Any) -> tuple[str, ...]:

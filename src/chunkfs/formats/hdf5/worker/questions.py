@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkfs.errors import SourceError
-from chunkfs.formats.hdf5.records import Census, Header, Link, Names
+from chunkfs.formats.hdf5.records import Header, IndexWalk, Link, MemberNames
 from chunkfs.formats.hdf5.worker import chunks
-from chunkfs.formats.hdf5.worker.channel import Channel, Relay
+from chunkfs.formats.hdf5.worker.connection import Connection, FileProxy
 from chunkfs.formats.hdf5.worker.headers import load_filters, read_header
-from chunkfs.formats.hdf5.worker.rations import allow
+from chunkfs.formats.hdf5.worker.limits import allow
 from chunkfs.grid import Box
 from chunkfs.limits import MAX_METADATA_BYTES, check_size
 
@@ -24,10 +24,10 @@ _METADATA_CACHE_BYTES = 2 << 20  # as stored; decoded it takes several times tha
 
 
 class Questions:
-    def __init__(self, channel: Channel, size: int) -> None:
-        self._relay = Relay(channel, size)
+    def __init__(self, connection: Connection, size: int) -> None:
+        self._proxy = FileProxy(connection, size)
         access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
-        access.set_fileobj_driver(h5py.h5fd.fileobj_driver, self._relay)
+        access.set_fileobj_driver(h5py.h5fd.fileobj_driver, self._proxy)
         access.set_cache(0, 0, 0, 0.0)  # of chunks; ours is enough
         cache = access.get_mdc_config()
         cache.max_size = cache.initial_size = _METADATA_CACHE_BYTES
@@ -54,7 +54,7 @@ class Questions:
             return Link(target, os.fsdecode(file))
         raise SourceError("is a user-defined link, which is not supported")
 
-    def names(self, path: bytes) -> Names:
+    def names(self, path: bytes) -> MemberNames:
         names: list[bytes] = []
         size = 0
 
@@ -65,18 +65,18 @@ class Questions:
             return True if size > MAX_METADATA_BYTES else None
 
         if isinstance(group := self._open(path), h5py.h5g.GroupID):
-            allow(min(self._relay.size, MAX_METADATA_BYTES) // 4)
+            allow(min(self._proxy.size, MAX_METADATA_BYTES) // 4)
             group.links.iterate(add)
         check_size("the list of its members", size, MAX_METADATA_BYTES)
         if len(set(names)) < len(names) or any(name in (b"", b".") or b"/" in name for name in names):
             raise SourceError("the list of its members is damaged")
-        return Names(tuple(names))
+        return MemberNames(tuple(names))
 
     def page(self, path: bytes, number: int) -> NDArray[np.uint64]:
-        return chunks.look_up(self._open(path), self._relay, number)
+        return chunks.look_up(self._open(path), self._proxy, number)
 
-    def census(self, path: bytes, seconds: float) -> Census | None:
-        return chunks.take_census(self._open(path), self._relay.size, seconds)
+    def walk(self, path: bytes, seconds: float) -> IndexWalk | None:
+        return chunks.walk_index(self._open(path), self._proxy.size, seconds)
 
     def items(self, path: bytes, box: Box, start: int, stored: bytes) -> bytes:
         """The items in `box`, in C order. `stored` is the chunk that holds them, which starts at byte `start`."""
@@ -88,7 +88,7 @@ class Questions:
         items: NDArray[Any] = np.zeros(shape, dtype)
         if rank:
             space.select_hyperslab(box.start[:rank], shape)
-        self._relay.at_hand = (start, stored)
+        self._proxy.given = (start, stored)
         dataset.read(h5py.h5s.create_simple(shape), space, items, h5py.h5t.py_create(dtype))
-        self._relay.at_hand = (0, b"")
+        self._proxy.given = (0, b"")
         return items.tobytes()

@@ -13,28 +13,28 @@ from chunkfs.limits import MAX_INDEX_BYTES
 _MOST_AT_ONCE = MAX_INDEX_BYTES // 16
 
 
-class Channel:
-    def __init__(self, connection: socket.socket) -> None:
-        self._connection = connection
-        self._incoming = connection.makefile("rb")
-        connection.sendall(b".")
+class Connection:
+    def __init__(self, link: socket.socket) -> None:
+        self._socket = link
+        self._incoming = link.makefile("rb")
+        link.sendall(b".")
 
     def send(self, message: object) -> None:
-        self._connection.sendall(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+        self._socket.sendall(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
 
     def receive(self) -> Any:
         return pickle.load(self._incoming)
 
 
-class Relay(io.RawIOBase):
+class FileProxy(io.RawIOBase):
     """All that the library sees of any file."""
 
-    def __init__(self, channel: Channel, size: int) -> None:
+    def __init__(self, connection: Connection, size: int) -> None:
         self.size = size
-        self.at_hand = (0, b"")  # bytes that came with the question, and where they start
-        self.decoy = 0  # the address of a buffer for which reads are only noted, in `noted`
+        self.given = (0, b"")  # bytes that came with the question, and where they start
+        self.dummy = 0  # the address of a buffer for which reads are only noted, in `noted`
         self.noted = (0, 0)
-        self._channel = channel
+        self._connection = connection
         self._position = 0
 
     def tell(self) -> int:
@@ -47,16 +47,16 @@ class Relay(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")
         start, stop = self._position, self._position + len(view)
-        if view and ctypes.addressof(ctypes.c_char.from_buffer(view)) == self.decoy:
+        if view and ctypes.addressof(ctypes.c_char.from_buffer(view)) == self.dummy:
             self.noted = (start, stop)
         elif stop > self.size:  # h5py would take a short read for a whole one
             raise SourceError(f"needs byte {stop:,} but the file has {self.size:,} bytes (incomplete copy?)")
-        elif (start, len(view)) == (self.at_hand[0], len(self.at_hand[1])):
-            view[:] = self.at_hand[1]
+        elif (start, len(view)) == (self.given[0], len(self.given[1])):
+            view[:] = self.given[1]
         else:
             for at in range(start, stop, _MOST_AT_ONCE):
                 end = min(at + _MOST_AT_ONCE, stop)
-                self._channel.send(Fetch(at, end))
-                view[at - start : end - start] = self._channel.receive()
+                self._connection.send(Fetch(at, end))
+                view[at - start : end - start] = self._connection.receive()
         self._position = stop
         return len(view)

@@ -18,7 +18,7 @@ _MAX_DTYPE_TEXT = 1 << 20
 
 
 @dataclass(frozen=True)
-class Geometry:
+class ArrayMetalayer:
     """Shapes are in C order, as stored."""
 
     shape: Vector
@@ -36,7 +36,7 @@ class Geometry:
         return math.prod(grid_shape(self.chunk_shape, self.block_shape)) * math.prod(self.block_shape)
 
 
-def parse_geometry(data: bytes) -> Geometry:
+def parse_array_metalayer(data: bytes) -> ArrayMetalayer:
     """A `b2nd` or `caterva` metalayer. By position, because with 16 dimensions it is not valid msgpack."""
     try:
         fields, version, rank = data[0] - 0x90, data[1], data[2]
@@ -55,7 +55,7 @@ def parse_geometry(data: bytes) -> Geometry:
     # Seven fields end with the notation (0 is NumPy's) and the dtype; an early form has only the dtype.
     rest = data[numbers.size :].removeprefix(b"\0" if fields > 6 else b"")
     text = rest[5 : 5 + int.from_bytes(rest[1:5], "big")] if rest[:1] == b"\xdb" else None
-    return Geometry(shape, chunk_shape, block_shape, None if text is None else text.decode(errors="replace"))
+    return ArrayMetalayer(shape, chunk_shape, block_shape, None if text is None else text.decode(errors="replace"))
 
 
 def parse_tensor(note: Any) -> tuple[Vector, np.dtype[Any]] | None:
