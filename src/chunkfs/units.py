@@ -1,6 +1,6 @@
 """Unit names as sources spell them, turned into the short forms that every viewer accepts."""
 
-_LENGTHS = {"pm": 1e-3, "nm": 1.0, "um": 1e3, "mm": 1e6, "m": 1e9}  # in nanometres
+NANOMETRES = {"pm": 1e-3, "nm": 1.0, "um": 1e3, "mm": 1e6, "m": 1e9}  # in each unit of length
 
 _PREFIXES = {
     "yocto": ("y", -24), "zepto": ("z", -21), "atto": ("a", -18), "femto": ("f", -15), "pico": ("p", -12),
@@ -51,9 +51,9 @@ def normalise(unit: str) -> tuple[str, float] | None:
 
 
 def is_length(unit: str) -> bool:
-    return unit in _LENGTHS
+    return unit in NANOMETRES
 
 
 def ratio(unit: str, to: str) -> float:
     """How many of the length `to` make one `unit`."""
-    return _LENGTHS[unit] / _LENGTHS[to]
+    return NANOMETRES[unit] / NANOMETRES[to]

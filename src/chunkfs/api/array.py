@@ -17,7 +17,7 @@ from chunkfs.engine.fingerprint import digest, spell_definition
 from chunkfs.errors import SourceChangedError
 from chunkfs.grid import grid_shape
 from chunkfs.images.axes import CHANNEL
-from chunkfs.images.calibration import tidy
+from chunkfs.images.calibration import rounded
 from chunkfs.images.dataset import Dataset
 from chunkfs.images.image import ImageLevel
 from chunkfs.images.region import read_region
@@ -33,7 +33,7 @@ _STORAGE_ATTRIBUTES = frozenset({"dimensions", "blockSize", "dataType", "compres
 _MOST_TASKS, _MOST_TASK_BYTES = 1 << 14, 128 << 20
 _MOST_COORDINATES = 1 << 24  # xarray holds them in memory
 
-_placements: WeakKeyDictionary[Dataset, bytes] = WeakKeyDictionary()  # a pattern may have a million names
+_index_digests: WeakKeyDictionary[Dataset, bytes] = WeakKeyDictionary()  # a pattern may have a million names
 
 
 class Array:
@@ -44,7 +44,7 @@ class Array:
         self.dtype: np.dtype[Any] = level.dataset.dtype.newbyteorder("=")
         self._handle, self._path = handle, path
         self._shape_xyz, self._chunks_xyz = level.dataset.shape, level.dataset.chunk_shape
-        self._calibration, self._placement = level.calibration, _placement(level)
+        self._calibration, self._index_digest = level.calibration, _index_digest(level)
         self._attributes = _own_attributes(level)
         self._order = tuple(range(len(self._shape_xyz)))  # which of the dataset's axes each of ours is
 
@@ -140,7 +140,7 @@ class Array:
     def __repr__(self) -> str:
         text = f"{self._path!r} shape={self.shape} dtype={self.dtype} axes={','.join(self.axes)} chunks={self.chunks}"
         if self.voxel_size:
-            sizes = zip(tidy(self.voxel_size), self.units or ("",) * self.ndim, strict=True)
+            sizes = zip(rounded(self.voxel_size), self.units or ("",) * self.ndim, strict=True)
             text += f" voxel_size=({', '.join(f'{size} {unit}'.strip() for size, unit in sizes)})"
         return f"<chunkfs.Array {text}>"
 
@@ -168,7 +168,7 @@ class Array:
         dataset = level.dataset
         if (dataset.shape, dataset.dtype.name) != (self._shape_xyz, self.dtype.name):
             raise SourceChangedError("its shape or type has changed since this array was opened", self._path)
-        if _placement(level) != self._placement:
+        if _index_digest(level) != self._index_digest:
             raise SourceChangedError("its slices, axes or offset have changed since this array was opened", self._path)
         ranges_xyz = [ranges[self._order.index(axis)] for axis in range(self.ndim)]
         return read_region(dataset, ranges_xyz).transpose(self._order)
@@ -183,19 +183,19 @@ class Array:
         return tuple(sides)
 
     def _numbers(self, values_xyz: Sequence[float]) -> tuple[float, ...]:
-        return tuple(map(float, tidy(self._ordered(values_xyz))))
+        return tuple(map(float, rounded(self._ordered(values_xyz))))
 
     def _ordered(self, values_xyz: Sequence[Value]) -> tuple[Value, ...]:
         return tuple(values_xyz[axis] for axis in self._order)
 
 
-def _placement(level: ImageLevel) -> bytes:
+def _index_digest(level: ImageLevel) -> bytes:
     """Stands for which voxel each index means. Not for how it is stored: a source may be written to or recompressed."""
-    if (found := _placements.get(level.dataset)) is None:
+    if (found := _index_digests.get(level.dataset)) is None:
         window, calibration = level.dataset.window, level.calibration
         slices = getattr(level.stored.volume, "names", ())  # the files of a pattern
         deciding = slices, window.shown, window.voxels, window.corner, calibration.axes, calibration.voxel_offset
-        found = _placements[level.dataset] = digest(spell_definition(deciding))
+        found = _index_digests[level.dataset] = digest(spell_definition(deciding))
     return found
 
 

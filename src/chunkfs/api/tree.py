@@ -36,7 +36,7 @@ class Tree:
         tree, path = self._handle.tree, tidy(path)
         folder = tree.folder(path)
         if folder.image and folder.image.is_pyramid:
-            return [self.array(join(path, f"s{index}")) for index in range(len(folder.image.levels))]
+            return [self.array(join(path, level)) for level in folder.image.level_paths]
         if folder.files or folder.error:
             return [self.array(path)]
         inside = (at for at, found in itertools.islice(tree.walk(path), _FEW_FOLDERS) if found.image)

@@ -6,7 +6,7 @@ import time
 import click
 
 from chunkfs.cli.flags import debug_flag, scheduler_flag, source_command
-from chunkfs.cli.inspecting import open_tree
+from chunkfs.cli.opening import open_tree
 from chunkfs.cli.output import count, say
 from chunkfs.options import TreeSpec
 

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from chunkfs.cli.flags import scheduler_flag, source_command, warn_of_ending
-from chunkfs.cli.inspecting import open_tree
+from chunkfs.cli.opening import open_tree
 from chunkfs.cli.output import count, say
 from chunkfs.codecs import writing
 from chunkfs.options import ExportOptions, TreeSpec

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from chunkfs.cli.flags import source_command
-from chunkfs.cli.inspecting import open_tree
+from chunkfs.cli.opening import open_tree
 from chunkfs.cli.output import say, write
 from chunkfs.errors import OptionError, printable
 from chunkfs.options import TreeSpec

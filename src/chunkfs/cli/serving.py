@@ -15,7 +15,7 @@ import click
 from chunkfs.addresses import is_url, normalise_source
 from chunkfs.cli.ending import exit_soon
 from chunkfs.cli.flags import source_command
-from chunkfs.cli.inspecting import open_tree
+from chunkfs.cli.opening import open_tree
 from chunkfs.errors import ChunkfsError, printable
 from chunkfs.options import TreeSpec
 from chunkfs.tuning import tune_process
@@ -154,9 +154,9 @@ def _name_of(source: str) -> str:
     """The last step that names the data, and not a metadata file or a pattern of slices."""
     from chunkfs.formats.folder import METADATA_NAMES
 
-    steps = (urlsplit(source).netloc.rpartition("@")[2] + urlsplit(source).path if is_url(source) else source).split(
-        "/"
-    )
+    if is_url(source):
+        source = urlsplit(source).netloc.rpartition("@")[2] + urlsplit(source).path
+    steps = source.split("/")
     names = [step for step in steps if step.strip(".") and step not in METADATA_NAMES and not set(step) & set("*?")]
     return names[-1] if names else "source"
 

@@ -10,7 +10,12 @@ from chunkfs.grid import Box, Vector
 
 T = TypeVar("T")
 
-CHANNEL, TIME = "c", "t"
+SPACE, CHANNEL, TIME = ("x", "y", "z"), "c", "t"
+
+
+def may_be_space(name: str) -> bool:
+    """Not channels, time, or an axis within an item."""
+    return name.rstrip("0123456789") not in (CHANNEL, TIME, "byte", "item")
 
 
 def axis_names(level: Level) -> tuple[str, ...]:

@@ -36,7 +36,7 @@ def viewer_chunk_shape(
         if not (short := [axis for axis in space if sides[axis] < shape[axis]]):
             break
         sides[min(short, key=lambda axis: sides[axis] * abs(calibration.scale[axis]))] *= 2
-    for axis in space if unit else ():
+    for axis in space:
         if unit and max(unit[axis], sides[axis]) < shape[axis]:
             sides[axis] = _aligned(sides[axis], unit[axis])
     return tuple(sides)

@@ -7,14 +7,21 @@ from chunkfs import units
 from chunkfs.errors import OptionError
 from chunkfs.formats.nodes import Level
 from chunkfs.grid import Vector, add
-from chunkfs.images.axes import CHANNEL, TIME, axis_names, base_scale_of, origin_of, scale_of, spatial_axes, spread
+from chunkfs.images.axes import (
+    SPACE,
+    axis_names,
+    base_scale_of,
+    may_be_space,
+    origin_of,
+    scale_of,
+    spatial_axes,
+    spread,
+)
 from chunkfs.images.cropping import shift_of
 from chunkfs.images.window import Window
 from chunkfs.options import ViewOptions
 
 Numbers = tuple[float, ...]
-
-_NOT_SPACE = (CHANNEL, TIME, "byte", "item")
 
 
 @dataclass(frozen=True)
@@ -38,8 +45,8 @@ class Calibration:
     @property
     def space(self) -> tuple[int, ...]:
         """The axes that a viewer zooms along: x, y and z, or else the first three that could be."""
-        named = tuple(axis for axis, name in enumerate(self.axes) if name in ("x", "y", "z"))
-        others = (axis for axis, name in enumerate(self.axes) if name.rstrip("0123456789") not in _NOT_SPACE)
+        named = tuple(axis for axis, name in enumerate(self.axes) if name in SPACE)
+        others = (axis for axis, name in enumerate(self.axes) if may_be_space(name))
         return named or tuple(others)[:3]
 
     @property
@@ -48,10 +55,10 @@ class Calibration:
         return next(filter(units.is_length, self.units or ()), "")
 
 
-def tidy(values: Iterable[float]) -> list[float]:
+def rounded(values: Iterable[float]) -> list[float]:
     """Without the noise of binary arithmetic, and whole where they can be: some readers want integer factors."""
-    rounded = [float(f"{value:.15g}") for value in values]
-    return [int(value) if value.is_integer() and abs(value) < 2**53 else value for value in rounded]
+    short = [float(f"{value:.15g}") for value in values]
+    return [int(value) if value.is_integer() and abs(value) < 2**53 else value for value in short]
 
 
 def calibrate(level: Level, finest: Level, window: Window, options: ViewOptions, *, override: bool) -> Calibration:

@@ -7,7 +7,7 @@ from chunkfs.errors import OptionError
 from chunkfs.formats.nodes import Level
 from chunkfs.grid import Box, Vector
 from chunkfs.images.axes import axis_names, base_scale_of, extent_of, scale_of, spatial_axes, spread
-from chunkfs.options import Range
+from chunkfs.options.values import Range
 
 
 def shift_of(level: Level, finest: Level) -> Vector:

@@ -7,12 +7,13 @@ from typing import Any, Literal
 import numpy as np
 
 from chunkfs.formats.nodes import Channel, Level, Related
+from chunkfs.grid import Box
 from chunkfs.images.calibration import Calibration
 from chunkfs.images.dataset import Dataset
 
 
 @dataclass(frozen=True, kw_only=True)
-class Form:
+class ImageForm:
     """How a layout wants its images."""
 
     byte_order: Literal["<", ">"] = "<"
@@ -36,6 +37,12 @@ class ImageLevel:
     downsampling: str | None = None  # how it is computed, if it is; `stored` is then the last level that is not
     missing_value: np.generic | None = None  # the source's item that xarray masks
     stand_in_fill: np.generic | None = None  # to declare instead of the dataset's fill value; no chunk is then absent
+
+    @property
+    def data_box(self) -> Box:
+        """The level without the zeros that --origin zero puts before it."""
+        window = self.dataset.window
+        return window.in_dataset(window.voxels)
 
     @property
     def provenance(self) -> dict[str, Any]:
@@ -64,6 +71,11 @@ class Image:
     @property
     def finest(self) -> ImageLevel:
         return self.levels[0]
+
+    @property
+    def level_paths(self) -> list[str]:
+        """From the image's folder. A lone array is that folder itself."""
+        return [f"s{index}" for index in range(len(self.levels))] if self.is_pyramid else [""]
 
     @property
     def may_be_labels(self) -> bool:

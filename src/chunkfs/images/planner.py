@@ -18,7 +18,7 @@ from chunkfs.images.calibration import Calibration, calibrate
 from chunkfs.images.components import Component, components, parse_dtype
 from chunkfs.images.cropping import cropped
 from chunkfs.images.dataset import Dataset
-from chunkfs.images.image import Form, Image, ImageLevel
+from chunkfs.images.image import Image, ImageForm, ImageLevel
 from chunkfs.images.levels.pyramid import with_computed_levels
 from chunkfs.images.thrashing import cache_warnings
 from chunkfs.images.window import Window
@@ -29,7 +29,7 @@ from chunkfs.options import ViewOptions
 @dataclass(frozen=True)
 class Planner:
     options: ViewOptions
-    form: Form
+    form: ImageForm
     engine: Engine
     # In a folder of many containers, an option only supplies what a container lacks. Given for one, it overrides.
     is_among_others: bool = False

@@ -15,7 +15,7 @@ from chunkfs.scheduler import scheduler
 _REMOTE_THREADS = 32
 _BATCH_BYTES = 4 << 20
 
-Piece = tuple[int, slice, slice]  # along one axis: a cell's index, the part of its chunk, and where that goes
+_Cut = tuple[int, slice, slice]  # along one axis: a cell's index, the part of its chunk, and where that goes
 
 
 def read_region(dataset: Dataset, ranges: Sequence[range]) -> NDArray[Any]:
@@ -23,19 +23,19 @@ def read_region(dataset: Dataset, ranges: Sequence[range]) -> NDArray[Any]:
     result = np.zeros([len(each) for each in ranges], dataset.dtype.newbyteorder("="), order="F")
     is_filled = any(dataset.fill_value.tobytes())
 
-    def paste(pieces: tuple[Piece, ...]) -> None:
-        cell, source, target = zip(*pieces, strict=True)
+    def paste(cuts: tuple[_Cut, ...]) -> None:
+        cell, source, target = zip(*cuts, strict=True)
         if (sources := dataset.find(cell)) is not None:
             with dataset.engine.budget.take(dataset.cost(sources)):
                 result[target] = dataset.load(cell, sources)[source]
         elif is_filled:
             result[target] = dataset.fill_value
 
-    def paste_all(batch: list[tuple[Piece, ...]]) -> None:
-        for pieces in batch:
-            paste(pieces)
+    def paste_all(batch: list[tuple[_Cut, ...]]) -> None:
+        for cuts in batch:
+            paste(cuts)
 
-    axes = list(map(_pieces, ranges, dataset.chunk_shape))
+    axes = list(map(_cuts, ranges, dataset.chunk_shape))
     work, width = itertools.product(*axes), _REMOTE_THREADS if dataset.is_remote else dataset.engine.threads
     # Handing a small chunk to another thread costs more than decoding it.
     share = 1 if dataset.is_remote else min(_BATCH_BYTES // dataset.chunk_bytes, math.prod(map(len, axes)) // width)
@@ -45,12 +45,12 @@ def read_region(dataset: Dataset, ranges: Sequence[range]) -> NDArray[Any]:
     return result
 
 
-def _pieces(indices: range, block: int) -> list[Piece]:
-    pieces, done = [], 0
+def _cuts(indices: range, block: int) -> list[_Cut]:
+    cuts, done = [], 0
     while done < len(indices):
         index, within = divmod(indices[done], block)
         count = min(len(range(within, block, indices.step)), len(indices) - done)
         source = slice(within, within + (count - 1) * indices.step + 1, indices.step)
-        pieces.append((index, source, slice(done, done + count)))
+        cuts.append((index, source, slice(done, done + count)))
         done += count
-    return pieces
+    return cuts

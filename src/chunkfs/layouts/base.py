@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from chunkfs.codecs.writing import Compression
 from chunkfs.errors import OptionError
 from chunkfs.formats.nodes import Group
-from chunkfs.images.image import Form, Image
+from chunkfs.images.image import Image, ImageForm
 from chunkfs.layouts.entries import Documents, FolderEntry
 from chunkfs.options import ExportOptions, ViewOptions
 
@@ -14,7 +14,7 @@ from chunkfs.options import ExportOptions, ViewOptions
 class Layout(ABC):
     """What a layout cannot hold raises OptionError with the reason. In a folder, that spoils only the one container."""
 
-    form: Form
+    form: ImageForm
     # The names of its metadata files. A group's own files of these names would mislead readers, and are left out.
     reserved: frozenset[str]
     has_shards = False

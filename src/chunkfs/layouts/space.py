@@ -6,13 +6,12 @@ from typing import NamedTuple, TypeVar
 
 from chunkfs.errors import OptionError
 from chunkfs.grid import Vector
-from chunkfs.images.axes import CHANNEL, TIME
+from chunkfs.images.axes import CHANNEL, SPACE, TIME
 from chunkfs.images.calibration import Calibration
 from chunkfs.images.image import Image
 
 T = TypeVar("T")
 
-_SPACE = ("x", "y", "z")
 _NEGLIGIBLE = 1e-3  # of a voxel
 
 
@@ -30,16 +29,16 @@ class Axes(NamedTuple):
         """Axes that are not all called x, y or z are taken in their order."""
         names = image.finest.calibration.axes
         space = [axis for axis, name in enumerate(names) if name not in (CHANNEL, TIME)]
-        if len(space) > len(_SPACE):
+        if len(space) > len(SPACE):
             lengths = [max(level.dataset.shape[axis] for level in image.levels) for axis in range(len(names))]
-            space = [axis for axis in space if names[axis] in _SPACE or lengths[axis] != 1]
-        if not 0 < len(space) <= len(_SPACE) or image.finest.dataset.window.component.item_shape:
+            space = [axis for axis in space if names[axis] in SPACE or lengths[axis] != 1]
+        if not 0 < len(space) <= len(SPACE) or image.finest.dataset.window.component.item_shape:
             raise OptionError(
                 f"--layout {layout} holds one to three axes of space, with channels and time, "
                 f"but this has the axes {','.join(names)}; use --layout zarr3"
             )
-        is_named = all(names[axis] in _SPACE for axis in space)
-        found = {names[axis]: axis for axis in space} if is_named else dict(zip(_SPACE, space, strict=False))
+        is_named = all(names[axis] in SPACE for axis in space)
+        found = {names[axis]: axis for axis in space} if is_named else dict(zip(SPACE, space, strict=False))
         channel = names.index(CHANNEL) if CHANNEL in names else None
         return cls(found.get("x"), found.get("y"), found.get("z"), channel, len(names))
 

@@ -11,13 +11,13 @@ from PIL import Image, ImageDraw, ImageFont
 
 from chunkfs.errors import OptionError
 from chunkfs.tools.picture import Pixels
+from chunkfs.units import NANOMETRES
 
 FORMATS = {".png": "PNG", ".tif": "TIFF", ".tiff": "TIFF", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 
 _GAP = 8
 _BACKGROUND = (30, 34, 42)  # not a grey, so that the edge of a dark slice shows
 _INK = (235, 238, 242)
-_NANOMETRES = {"m": 1e9, "mm": 1e6, "um": 1e3, "nm": 1.0, "pm": 1e-3}  # Pillow's own font has no micro sign
 
 
 class ScaleBar(NamedTuple):
@@ -30,8 +30,8 @@ class ScaleBar(NamedTuple):
         most = most_pixels * per_pixel if is_nanometres else max(1, most_pixels * per_pixel)
         power = 10.0 ** math.floor(math.log10(most))
         length = max((step * power for step in (2, 5) if step * power <= most), default=power)
-        unit = next((name for name, size in _NANOMETRES.items() if size <= length), "pm")
-        text = f"{length / _NANOMETRES[unit]:g} {unit}" if is_nanometres else f"{length:,.0f} voxel{'s' * (length > 1)}"
+        unit = next((name for name, size in reversed(NANOMETRES.items()) if size <= length), "pm")
+        text = f"{length / NANOMETRES[unit]:g} {unit}" if is_nanometres else f"{length:,.0f} voxel{'s' * (length > 1)}"
         return cls(max(1, round(length / per_pixel)), text)
 
 

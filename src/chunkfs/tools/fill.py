@@ -2,28 +2,24 @@
 
 import uuid
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from chunkfs.disk_cache import DiskCache
-from chunkfs.engine.chunks import ChunkSource, Found
 from chunkfs.engine.fingerprint import spell_versions
 from chunkfs.errors import ChunkfsError, OptionError, SourceChangedError, SourceError
 from chunkfs.grid import Cell
 from chunkfs.images.dataset import Dataset
-from chunkfs.tools.contents import listed_file, pieces, plain_files
+from chunkfs.tools.contents import FILE_BYTES, decode_each, listed_file, pieces, plain_files
 from chunkfs.tools.progress import Progress
 from chunkfs.tools.tasks import open_workers, pack, run
 from chunkfs.tree import Tree, tidy
 
 T = TypeVar("T")
 
-_FILE_BYTES = 64 << 10  # what a plain file counts for, since asking for its size would cost a request
-
 
 @dataclass
-class Tally:
+class FillTally:
     fetched: int = 0
     computed: int = 0
     failed: int = 0
@@ -49,9 +45,9 @@ class _Outcome(NamedTuple):
     obstacle: str | None  # why something that was read has not been kept
 
 
-def fill(tree: Tree, path: str, scheduler: str | None, report: Callable[[str], None]) -> Tally:
+def fill(tree: Tree, path: str, scheduler: str | None, report: Callable[[str], None]) -> FillTally:
     """What is there already is only read, so running it again resumes. What cannot be read goes to `report`."""
-    disk, tally = tree.engine.disk, Tally()
+    disk, tally = tree.engine.disk, FillTally()
     if disk is None:
         raise OptionError("say where to keep it, with --disk-cache DIR")
 
@@ -142,8 +138,7 @@ def _tasks(tree: Tree, part: _Part, task_bytes: int) -> Iterator[_Task | SourceE
 
     try:
         if part.level is None:
-            folder = tree.folder(part.path)
-            yield from packed(plain_files(folder, folder.documents), _FILE_BYTES)
+            yield from packed(plain_files(tree.folder(part.path)), FILE_BYTES)
         else:
             dataset = _dataset(tree, part.path, part.level)
             yield from packed(dataset.scan_sources(), dataset.source.chunk_bytes)
@@ -180,27 +175,6 @@ def _read_file(tree: Tree, folder: str, name: str) -> bool | str:
 
 def _read_chunks(dataset: Dataset, cells: list[Cell]) -> list[bool | str]:
     """As `_read_file`, for each chunk that exists. Stored ones are decoded too: some formats fetch only then."""
-    source: ChunkSource[Any] = dataset.source
-
-    def find(cell: Cell) -> Found | str | None:
-        try:
-            return None if (version := source.find(cell)) is None else (cell, version)
-        except SourceError as error:
-            return str(error)
-
-    found = list(source.map(find, cells))
-    results: list[bool | str] = [each for each in found if isinstance(each, str)]
-    chunks = [each for each in found if isinstance(each, tuple)]
-    unread = set(range(len(chunks)))
-    with dataset.engine.budget.take(source.working_bytes(len(chunks))):
-        with suppress(SourceError):  # merged reads end at the first damage, without saying whose it is
-            for position, _ in source.read_many(chunks):
-                unread.remove(position)
-        for position, chunk in enumerate(chunks):
-            try:
-                if position in unread:
-                    source.read(*chunk)
-                results.append(spell_versions(chunk[1]) is not None)
-            except SourceError as error:
-                results.append(str(error))
-    return results
+    results: list[bool | str] = []
+    errors = decode_each(dataset, cells, lambda chunk, _: results.append(spell_versions(chunk[1]) is not None))
+    return [*results, *map(str, errors.values())]

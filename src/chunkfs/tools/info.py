@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from chunkfs.errors import OptionError, SourceError
+from chunkfs.images.calibration import rounded
 from chunkfs.images.image import ImageLevel
 from chunkfs.layouts.chunks import ChunkFiles
 from chunkfs.layouts.entries import FolderEntry
@@ -24,7 +25,7 @@ def describe(tree: Tree) -> Facts:
             lists: Facts = {name: [] for name in ("datasets", "fileStores", "related", "warnings", "errors")}
             containers.append({"path": path, "format": folder.format, **lists})
         if path not in labels and (image := folder.image):
-            labels |= dict.fromkeys([path, *(join(path, f"s{at}") for at in range(len(image.levels)))], image.is_labels)
+            labels |= dict.fromkeys([path, *(join(path, level) for level in image.level_paths)], image.is_labels)
             containers[-1]["related"] += [{"path": path, "name": redact(store.name)} for store in image.related]
         _add(containers[-1], path, folder, labels.get(path, False))
     return {"source": redact(tree.spec.source) or tree.name, "containers": containers, "notes": tree.notes}
@@ -62,7 +63,7 @@ def _dataset(path: str, level: ImageLevel, is_labels: bool) -> Facts:
         "sourceBlockSize": dataset.window.source_chunk_shape,
         "encoding": storage.get("encoding"),
         "sharding": storage.get("sharding"),
-        "voxelSize": None if calibration.units is None else [float(f"{size:.15g}") for size in calibration.scale],
+        "voxelSize": None if calibration.units is None else list(map(float, rounded(calibration.scale))),
         "units": calibration.units,
         "voxelOffset": calibration.voxel_offset,
         "cropStart": calibration.crop_start,

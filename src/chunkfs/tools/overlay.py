@@ -13,7 +13,7 @@ from chunkfs.images.axes import CHANNEL
 from chunkfs.images.image import ImageLevel
 from chunkfs.images.region import read_region
 from chunkfs.tools import slices as slicing
-from chunkfs.tools.placement import Placed, data_box, space_axes
+from chunkfs.tools.placement import Placed, space_axes
 from chunkfs.tools.slices import Slices
 
 _MOST_VOXELS = 64 << 20  # of one slice
@@ -27,9 +27,9 @@ def through_labels(
     levels = levels[: slicing.fitting(levels, size) + 1]
     level = _coarsest(image, levels, _finest_side(labels, found.level))
     position = labels.position(found.level, [index + 0.5 for index in found.point])
-    middle = [(start + stop) / 2 for start, stop in zip(*data_box(level), strict=True)]
+    middle = [(start + stop) / 2 for start, stop in zip(*level.data_box, strict=True)]
     point = image.indices(level, image.position(level, middle) | _without_channel(position))
-    if not (found.has_data and data_box(level).holds(point)):
+    if not (found.has_data and level.data_box.holds(point)):
         return None
     return slicing.cut(level, point, slicing.window_about(level, point, size))
 

@@ -4,13 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from chunkfs.grid import Box
-from chunkfs.images.axes import CHANNEL, TIME
+from chunkfs.grid import Box, Vector
+from chunkfs.images.axes import CHANNEL, SPACE, may_be_space
 from chunkfs.images.calibration import Numbers
 from chunkfs.images.image import Image, ImageLevel
 from chunkfs.units import is_length
 
-_NOT_SPACE = (CHANNEL, TIME, "byte", "item")
 _IN_NANO = {"p": 1e-3, "n": 1.0, "u": 1e3, "m": 1e6, "": 1e9}  # by a unit's prefix
 
 
@@ -63,17 +62,13 @@ def place(images: Sequence[Image]) -> list[Placed]:
 def space_axes(level: ImageLevel) -> list[int]:
     """Up to three axes to slice along. The others stay at one index."""
     names, shape = level.calibration.axes, level.dataset.shape
-    named = [names.index(name) for name in "xyz" if name in names]
-    others = [
-        axis for axis, name in enumerate(names) if axis not in named and name.rstrip("0123456789") not in _NOT_SPACE
-    ]
+    named = [names.index(name) for name in SPACE if name in names]
+    others = [axis for axis, name in enumerate(names) if axis not in named and may_be_space(name)]
     return [axis for axis in named + others if shape[axis] > 1][:3] or [shape.index(max(shape))]
 
 
-def data_box(level: ImageLevel) -> Box:
-    """The level without the zeros that --origin zero puts before it."""
-    window = level.dataset.window
-    return window.in_dataset(window.voxels)
+def middle_of(box: Box) -> Vector:
+    return tuple((start + stop) // 2 for start, stop in zip(*box, strict=True))
 
 
 def is_measured(level: ImageLevel) -> bool:
@@ -147,10 +142,10 @@ def _sized_like(known: Placed, placed: Placed) -> Placed:
 
     def shape(each: Placed) -> dict[str, int]:
         level = each.image.finest
-        return {each.axes[axis]: data_box(level).shape[axis] for axis in space_axes(level)}
+        return {each.axes[axis]: level.data_box.shape[axis] for axis in space_axes(level)}
 
     is_twin = shape(placed) == shape(known) and not any(placed.corner)
-    start = known.position(known.image.finest, data_box(known.image.finest).start)
+    start = known.position(known.image.finest, known.image.finest.data_box.start)
     units, size, corner = list(placed.units), list(placed.size), list(placed.corner)
     for axis, (name, base) in enumerate(zip(placed.axes, _base_size(placed), strict=True)):
         if name in known.axes and name != CHANNEL and not units[axis]:

@@ -139,7 +139,7 @@ def _levels(tree: Tree, top: str, but: str | None = None) -> _Levels:
     if folder.files and folder.image is None and (image := tree.folder(top.rpartition("/")[0]).image):
         return _Levels(image, [top], [folder.files.level])
     for path, image in tree.images(top):
-        named = {join(path, f"s{at}" * image.is_pyramid): level for at, level in enumerate(image.levels)}
+        named = {join(path, at): level for at, level in zip(image.level_paths, image.levels, strict=True)}
         filled = {at: level for at, level in named.items() if level.dataset.grid.size}
         if filled and but not in named:
             return _Levels(image, list(filled), list(filled.values()))

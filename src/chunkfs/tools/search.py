@@ -10,6 +10,7 @@ from chunkfs.errors import SourceError, UnlistableError
 from chunkfs.grid import Cell, Vector, add, cell_box
 from chunkfs.images.dataset import Dataset
 from chunkfs.images.region import read_region
+from chunkfs.tools.placement import middle_of
 
 _MOST_LOCAL_CELLS, _MOST_REMOTE_CELLS = 1 << 15, 512  # to look up in the indexes
 _MOST_CHUNKS = 512  # to decode
@@ -17,8 +18,7 @@ _MOST_CHUNKS = 512  # to decode
 
 def find_data(dataset: Dataset, most_bytes: int) -> Vector | None:
     """The middle of the dataset if there is data about it, or else a voxel that holds some. None if none is found."""
-    shown = dataset.window.in_dataset(dataset.window.voxels)
-    middle = tuple((start + stop) // 2 for start, stop in zip(*shown, strict=True))
+    middle = middle_of(dataset.window.in_dataset(dataset.window.voxels))
     cell = tuple(at // step for at, step in zip(middle, dataset.chunk_shape, strict=True))
     if dataset.find(cell) is not None:
         box = cell_box(cell, dataset.chunk_shape, dataset.shape)

@@ -13,7 +13,7 @@ from chunkfs.grid import Box, Vector
 from chunkfs.images.dataset import Dataset
 from chunkfs.images.image import ImageLevel
 from chunkfs.images.region import read_region
-from chunkfs.tools.placement import data_box, is_measured, space_axes
+from chunkfs.tools.placement import is_measured, middle_of, space_axes
 from chunkfs.tools.search import find_data
 
 MOST_BYTES = 512 << 20  # to decode for one picture
@@ -42,7 +42,7 @@ def choose(levels: Sequence[ImageLevel], size: int, most_bytes: int = MOST_BYTES
         if best is None and (point := find_data(_as_stored(level.dataset), most_bytes // 2)) is not None:
             best = cut(level, point, window_about(level, point, size, most_bytes))
     if best is None:
-        middle = tuple((start + stop) // 2 for start, stop in zip(*data_box(levels[first]), strict=True))
+        middle = middle_of(levels[first].data_box)
         return cut(levels[first], middle, window_about(levels[first], middle, size, most_bytes))
     return best
 
@@ -54,14 +54,14 @@ def fitting(levels: Sequence[ImageLevel], size: int) -> int:
 
 
 def longest_side(level: ImageLevel) -> int:
-    return max(_spatial(level, data_box(level).shape))
+    return max(_spatial(level, level.data_box.shape))
 
 
 def cut(level: ImageLevel, point: Vector, window: Box) -> Slices:
-    planes, dataset = {}, _as_stored(level.dataset)
+    planes, dataset, sides = {}, _as_stored(level.dataset), list(map(range, *window))
     for axes in _planes(level):
         client.check()
-        ranges = [range(*_side(window, axis)) if axis in axes else range(at, at + 1) for axis, at in enumerate(point)]
+        ranges = [sides[axis] if axis in axes else range(at, at + 1) for axis, at in enumerate(point)]
         planes[axes] = as_plane(read_region(dataset, ranges), axes)
     has_data = any((plane != level.dataset.blank).any() for plane in planes.values())
     return Slices(level, point, window, planes, has_data)
@@ -74,7 +74,7 @@ def as_plane(voxels: NDArray[Any], axes: Sequence[int]) -> NDArray[Any]:
 
 def window_about(level: ImageLevel, point: Vector, size: int, most_bytes: int = MOST_BYTES) -> Box:
     """A cube in space about `point`, of up to two voxels to a pixel, and less if that would take too much decoding."""
-    bounds, lengths = data_box(level), voxel_lengths(level)
+    bounds, lengths = level.data_box, voxel_lengths(level)
     if not bounds.holds(point):
         bounds = Box.of(level.dataset.shape)
     sides = [1] * len(point)
@@ -117,7 +117,7 @@ def content(slices: Slices) -> Box:
 def zoomed(slices: Slices) -> Slices:
     """Closer in on an island of data, with a margin. Slices that show their whole level stay as they are."""
     level = slices.level
-    if not slices.has_data or _spatial(level, slices.window.shape) == _spatial(level, data_box(level).shape):
+    if not slices.has_data or _spatial(level, slices.window.shape) == _spatial(level, level.data_box.shape):
         return slices
     island = content(slices)
     margin = tuple(side // 8 + 2 for side in island.shape)
@@ -156,7 +156,3 @@ def _planes(level: ImageLevel) -> list[tuple[int, ...]]:
 
 def _spatial(level: ImageLevel, values: Sequence[int]) -> list[int]:
     return [values[axis] for axis in space_axes(level)]
-
-
-def _side(box: Box, axis: int) -> tuple[int, int]:
-    return box.start[axis], box.stop[axis]

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,13 +15,11 @@ from chunkfs.images.image import Image
 from chunkfs.layouts.chunks import ChunkFiles
 from chunkfs.layouts.entries import FileEntry, FilesFolder, FolderEntry
 from chunkfs.tools import n5_rules
-from chunkfs.tools.contents import listed_file, pieces, plain_files
+from chunkfs.tools.contents import FILE_BYTES, decode_each, listed_file, pieces, plain_files
 from chunkfs.tools.export.destination import WORK_FOLDER
 from chunkfs.tools.progress import Progress
 from chunkfs.tools.tasks import open_workers, pack, run
 from chunkfs.tree import Tree, join, tidy
-
-_FILE_BYTES = 64 << 10  # what a plain file counts for, since asking for its size would cost a request
 
 
 class Finding(NamedTuple):
@@ -32,7 +29,7 @@ class Finding(NamedTuple):
 
 
 @dataclass
-class Tally:
+class VerifyTally:
     chunks: int = 0
     files: int = 0
     damaged: int = 0
@@ -40,7 +37,7 @@ class Tally:
     largest_ids: dict[str, int] = field(default_factory=dict)  # by the path of the labels
 
 
-class _Chunks(NamedTuple):
+class _ChunkTask(NamedTuple):
     path: str
     cells: list[Cell]  # of the source
     nbytes: int
@@ -48,7 +45,7 @@ class _Chunks(NamedTuple):
     fill_id: int = 0  # what the absent chunks hold, if there are any
 
 
-class _Files(NamedTuple):
+class _FileTask(NamedTuple):
     folder: str
     paths: list[str]  # from there
     nbytes: int
@@ -61,9 +58,9 @@ class _Outcome(NamedTuple):
     largest_id: int | None = None
 
 
-def verify(tree: Tree, path: str, scheduler: str | None, report: Callable[[Finding], None]) -> Tally:
+def verify(tree: Tree, path: str, scheduler: str | None, report: Callable[[Finding], None]) -> VerifyTally:
     """Check all at and below `path`. Findings go to `report` as they are made."""
-    path, tally = tidy(path), Tally()
+    path, tally = tidy(path), VerifyTally()
     if not isinstance(tree.lookup(path), FileEntry) and not any(map(_is_checked, tree.walk(path))):
         raise SourceError("holds nothing in a format that chunkfs reads, so nothing was checked", path or tree.name)
 
@@ -73,7 +70,7 @@ def verify(tree: Tree, path: str, scheduler: str | None, report: Callable[[Findi
         with progress.hidden():
             report(finding)
 
-    def tasks() -> Iterator[_Chunks | _Files]:
+    def tasks() -> Iterator[_ChunkTask | _FileTask]:
         for item in _plan(tree, path, workers.task_bytes):
             if isinstance(item, Finding):
                 note(item)
@@ -85,7 +82,7 @@ def verify(tree: Tree, path: str, scheduler: str | None, report: Callable[[Findi
 
     with open_workers(tree, scheduler) as workers, Progress("verify", sizes) as progress:
         for task, (count, findings, largest_id) in run(workers, _check, tasks()):
-            if isinstance(task, _Files):
+            if isinstance(task, _FileTask):
                 tally.files += count
             else:
                 tally.chunks += count
@@ -102,20 +99,20 @@ def _is_checked(found: tuple[str, FolderEntry]) -> bool:
     return bool(folder.format or folder.damage or not folder.may_hold_datasets) or path.endswith(WORK_FOLDER)
 
 
-def _plan(tree: Tree, top: str, task_bytes: int) -> Iterator[_Chunks | _Files | Finding]:
+def _plan(tree: Tree, top: str, task_bytes: int) -> Iterator[_ChunkTask | _FileTask | Finding]:
     if isinstance(entry := tree.lookup(top), FileEntry):
-        yield _Files("", [top], entry.size)
+        yield _FileTask("", [top], entry.size)
         return
     seen: set[Hashable] = set()
     labels: dict[str, str] = {}
-    carriers: set[str] = set()  # images whose related stores are also folders in them
+    with_related: set[str] = set()  # images whose related stores are also folders in them
     for path, folder in tree.walk(top):
         yield from (Finding(path, text, is_damage=False) for text in folder.warnings)
         if image := folder.image:
             if image.may_be_labels:
-                labels.setdefault(join(path, "s0" * image.is_pyramid), path)
+                labels.setdefault(join(path, image.level_paths[0]), path)
             if image.related and tree.layout.shows_related:
-                carriers.add(path)
+                with_related.add(path)
             yield from _plan_related(path, image, seen, task_bytes)
         if error := folder.error or folder.damage:
             yield Finding(path, str(error))
@@ -128,13 +125,13 @@ def _plan(tree: Tree, top: str, task_bytes: int) -> Iterator[_Chunks | _Files | 
                 rules = n5_rules.check_volume(folder.files.level.stored.volume)
                 yield from (Finding(join(path, n5_rules.ATTRIBUTES), text, is_damage=False) for text in rules)
                 yield from _plan_chunks(path, dataset, labels.get(path), task_bytes)
-        elif not folder.may_hold_datasets and (image or path.rpartition("/")[0] not in carriers):
+        elif not folder.may_hold_datasets and (image or path.rpartition("/")[0] not in with_related):
             for text in n5_rules.check_dataset(folder.opaque_array) if folder.opaque_array else ():
                 yield Finding(join(path, n5_rules.ATTRIBUTES), text, is_damage=False)
             yield from _plan_files(path, folder, None, task_bytes)
 
 
-def _plan_related(path: str, image: Image, seen: set[Hashable], task_bytes: int) -> Iterator[_Files | Finding]:
+def _plan_related(path: str, image: Image, seen: set[Hashable], task_bytes: int) -> Iterator[_FileTask | Finding]:
     for index, store in enumerate(image.related):
         if (identity := (image.finest.dataset.source, index)) in seen:
             continue
@@ -145,17 +142,17 @@ def _plan_related(path: str, image: Image, seen: set[Hashable], task_bytes: int)
             yield Finding(path, str(error))
 
 
-def _plan_files(path: str, folder: FolderEntry, related: int | None, task_bytes: int) -> Iterator[_Files | Finding]:
-    for paths in pack(plain_files(folder, folder.documents), _FILE_BYTES, task_bytes):
+def _plan_files(path: str, folder: FolderEntry, related: int | None, task_bytes: int) -> Iterator[_FileTask | Finding]:
+    for paths in pack(plain_files(folder), FILE_BYTES, task_bytes):
         if not isinstance(paths, SourceError):
-            yield _Files(path, paths, len(paths) * _FILE_BYTES, related)
+            yield _FileTask(path, paths, len(paths) * FILE_BYTES, related)
         elif related is not None and isinstance(paths, UnlistableError):
             yield Finding(path, f"not checked: {paths}", is_damage=False)
         else:
             yield Finding(path, str(paths))
 
 
-def _plan_chunks(path: str, dataset: Dataset, labels: str | None, task_bytes: int) -> Iterator[_Chunks | Finding]:
+def _plan_chunks(path: str, dataset: Dataset, labels: str | None, task_bytes: int) -> Iterator[_ChunkTask | Finding]:
     size, absent = dataset.source.chunk_bytes, dataset.window.source_cells.size
     try:
         for cells in pack(dataset.scan_sources(), size, task_bytes):
@@ -163,15 +160,15 @@ def _plan_chunks(path: str, dataset: Dataset, labels: str | None, task_bytes: in
                 yield Finding(path, str(cells))
             else:
                 absent -= len(cells)
-                yield _Chunks(path, cells, len(cells) * size, labels)
+                yield _ChunkTask(path, cells, len(cells) * size, labels)
         if labels is not None and absent > 0 and dataset.blank:
-            yield _Chunks(path, [], 0, labels, int(dataset.blank))
+            yield _ChunkTask(path, [], 0, labels, int(dataset.blank))
     except SourceError as error:
         yield Finding(path, str(error))
 
 
-def _check(tree: Tree, task: _Chunks | _Files) -> _Outcome:
-    if isinstance(task, _Files):
+def _check(tree: Tree, task: _ChunkTask | _FileTask) -> _Outcome:
+    if isinstance(task, _FileTask):
         findings = tree.map(lambda path: _check_file(tree, task, path), task.paths)
         return _Outcome(len(task.paths), [finding for finding in findings if finding is not None])
     folder = tree.folder(task.path)
@@ -180,7 +177,7 @@ def _check(tree: Tree, task: _Chunks | _Files) -> _Outcome:
     return _check_chunks(folder.files, task)
 
 
-def _check_file(tree: Tree, task: _Files, path: str) -> Finding | None:
+def _check_file(tree: Tree, task: _FileTask, path: str) -> Finding | None:
     image, shown = tree.folder(task.folder).image, join(task.folder, path)
     try:
         if task.related is not None and image:
@@ -197,39 +194,24 @@ def _check_file(tree: Tree, task: _Files, path: str) -> Finding | None:
     return None
 
 
-def _check_chunks(files: ChunkFiles, task: _Chunks) -> _Outcome:
+def _check_chunks(files: ChunkFiles, task: _ChunkTask) -> _Outcome:
     source, window = files.dataset.source, files.dataset.window
-    errors: dict[Cell, SourceError] = {}
+    decoded: list[Cell] = []
+    misshapen: dict[Cell, SourceError] = {}
     ids = [task.fill_id] if task.fill_id else []
 
-    def find(cell: Cell) -> Found | None:
-        try:
-            version = source.find(cell)
-        except SourceError as error:
-            errors[cell] = error.detached()
-            return None
-        return None if version is None else (cell, version)
-
     def measure(chunk: Found, voxels: NDArray[Any]) -> None:
+        decoded.append(chunk[0])
         box = source.box(chunk[0])
         if any(map(operator.lt, voxels.shape, box.shape)):
             cause = f"decodes to the shape {list(voxels.shape)}, too small"
-            errors[chunk[0]] = SourceError(cause, source.where(chunk[1]))
+            misshapen[chunk[0]] = SourceError(cause, source.where(chunk[1]))
         elif task.labels is not None:
             shown = voxels[box.intersect(window.voxels).slices(box.start)]
             ids.append(int(window.component.extract(shown, source.dtype).max(initial=0)))
 
-    stored = [chunk for chunk in source.map(find, task.cells) if chunk is not None]
-    count, unchecked = len(stored) + len(errors), dict(enumerate(stored))
-    with files.dataset.engine.budget.take(source.working_bytes(len(stored))):
-        with suppress(SourceError):  # merged reads end at the first damage, without saying whose it is
-            for position, voxels in source.read_many(stored):
-                measure(unchecked.pop(position), voxels)
-        for chunk in unchecked.values():
-            try:
-                measure(chunk, source.read(*chunk))
-            except SourceError as error:
-                errors[chunk[0]] = error.detached()
+    unreadable = decode_each(files.dataset, task.cells, measure)
+    count, errors = len(decoded) + len(unreadable), unreadable | misshapen
 
     def name(cell: Cell) -> str:
         return join(task.path, files.names.path(window.over(cell).cells(window.chunk_shape).start))

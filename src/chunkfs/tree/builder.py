@@ -1,34 +1,22 @@
 """From the nodes that formats yield to folders. Groups, fields and channels have the same paths in every layout."""
 
-import contextlib
 import itertools
-import logging
 import posixpath
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 
-from chunkfs.errors import ChunkfsError, printable
-from chunkfs.formats.nodes import Array, Blob, FixedGroup, Group, Level, Node, Pyramid, Unopened, is_valid_name
+from chunkfs.formats.nodes import Array, Blob, Group, Level, Node, Pyramid, Unopened, is_valid_name
 from chunkfs.images.axes import counted_in
 from chunkfs.images.components import Component
 from chunkfs.images.image import Image
 from chunkfs.images.planner import Planner
 from chunkfs.layouts.base import Layout
-from chunkfs.layouts.entries import Documents, Entry, FilesFolder, FixedFolder, FolderEntry, PlainFile, UnopenedEntry
-from chunkfs.storage import Child
-from chunkfs.tree.broken import BrokenFolder
+from chunkfs.layouts.entries import Entry, FilesFolder, FixedFolder, FolderEntry, PlainFile, UnopenedEntry
 from chunkfs.tree.folders import JoinedFolder, NumberedFolder
+from chunkfs.tree.groups import GroupFolder, name_after_last_level, numbered_arrays
 from chunkfs.tree.history import History
-
-log = logging.getLogger(__name__)
-
-_FEW_FILES = 32
-
-
-def join(*steps: object) -> str:
-    """A path in the tree. The root, "", is no step."""
-    return "/".join(filter(None, map(str, steps)))
+from chunkfs.tree.paths import join
 
 
 @dataclass(frozen=True)
@@ -84,7 +72,7 @@ class Builder:
     def _group(self, group: Group, path: str) -> FolderEntry:
         """One that holds arrays s0, s1, ... is a pyramid. Looking costs reads, so it waits until it matters."""
         options = self.planner.options
-        if options.levels and (taken := _name_in_the_way(group)):
+        if options.levels and (taken := name_after_last_level(group)):
             planner = replace(self.planner, options=replace(options, levels=None))
             plain = replace(self, planner=planner)._group(group, path)
             plain.warnings += (f"gets no computed levels, because they would hide its own {taken}",)
@@ -167,106 +155,6 @@ class Builder:
         return "".join(chr(byte) if chr(byte).isalnum() and byte < 128 else f"%{byte:02X}" for byte in encoded)
 
 
-def numbered_arrays(group: Group) -> list[Array]:
-    """Its children s0, s1, ..., as far as they are plain arrays with the same axes."""
-    arrays: list[Array] = []
-    try:
-        while True:
-            node = group.child(f"s{len(arrays)}")
-            node = node.open() if isinstance(node, Unopened) else node
-            if not isinstance(node, Array) or node.level.volume.dtype.kind not in "buif":
-                return arrays
-            if arrays and len(node.level.volume.shape) != len(arrays[0].level.volume.shape):
-                return arrays
-            arrays.append(node)
-    except ChunkfsError:  # that one says so when it is opened
-        return arrays
-
-
-def _name_in_the_way(group: Group) -> str | None:
-    """The name of the level after an N5 group's last, if something has it, such as a level that cannot be opened."""
-    arrays = numbered_arrays(group)
-    if not arrays or arrays[0].level.format != "n5":
-        return None
-    with contextlib.suppress(ChunkfsError):
-        if group.child(f"s{len(arrays)}") is None:
-            return None
-    return f"s{len(arrays)}"
-
-
 def _pyramid_of(arrays: list[Array]) -> Pyramid:
     levels, warnings = tuple(array.level for array in arrays), sum((array.warnings for array in arrays), ())
     return Pyramid(levels=levels, is_labels=arrays[0].is_labels, max_id=arrays[0].max_id, warnings=warnings)
-
-
-def _left_out(name: str) -> str:
-    return f"{name!r} is left out, because a metadata file has that name"
-
-
-class GroupFolder(FolderEntry):
-    def __init__(self, group: Group, builder: Builder, path: str) -> None:
-        self.mtime, self.format, self.warnings, self.damage = group.mtime, group.format, group.warnings, group.damage
-        self.is_small = isinstance(group, FixedGroup)
-        self.hidden = builder.layout.reserved
-        if self.is_small:
-            taken = [child.name for child in group.children() if child.name in self.hidden]
-            self.warnings += tuple(map(_left_out, taken))
-        self._group, self._path = group, path
-        self._planner, self._builder = builder.planner, builder.for_members_of(group)
-
-    @cached_property
-    def documents(self) -> Documents:  # type: ignore[override]
-        group = self._group
-        is_group = not (group.is_unconfirmed or group.damage) and (group.format or self._may_lead_to_a_container())
-        return self._builder.layout.group(group) if is_group else {}
-
-    @cached_property
-    def image(self) -> Image | None:
-        arrays = numbered_arrays(self._group) if self._builder.layout.form.native else []
-        if arrays and arrays[0].level.format != "n5" and self._planner.options.levels:
-            return None  # nothing places them as levels, so each becomes a pyramid of its own
-        try:
-            if not arrays:
-                return None
-            [attributes] = self._builder.layout.group(self._group).values()  # a native layout has one document
-            return self._planner.own_pyramid(arrays, attributes, self._group.max_id)
-        except ChunkfsError:  # the level at fault says so when it is opened
-            return None
-
-    def children(self) -> Iterable[Child]:
-        children = list(self._group.children())
-        for name, is_folder in children:
-            if name in self._builder.layout.reserved and (is_folder or self._is_container_file(name)):
-                self._warn(_left_out(name))
-        return [child for child in children if child.name not in self.hidden]
-
-    def child(self, name: str) -> Entry | None:
-        try:
-            node = None if name in self.hidden else self._group.child(name)
-            return None if node is None else self._builder.entry(node, join(self._path, name))
-        except Exception as error:
-            return BrokenFolder.of(error, join(self._path, name), self.mtime)
-
-    def _is_container_file(self, name: str) -> bool:
-        """A name with a suffix is surely metadata, but a file called "info" may be HDF5, say."""
-        try:
-            return "." not in name and not isinstance(self._group.child(name), Blob | None)
-        except ChunkfsError:
-            return False
-
-    def _warn(self, warning: str) -> None:
-        """Of what only a listing shows. Asking for each reserved name on opening would cost a request for each."""
-        message = f"{self._path or 'the root'}: {warning}"
-        if warning not in self.warnings and message not in self._builder.said:
-            self._builder.said.add(message)
-            log.warning("%s", printable(message))
-
-    def _may_lead_to_a_container(self) -> bool:
-        """Readers look only into groups. A plain folder counts as one unless it plainly holds just a few files."""
-        try:
-            children = list(self.children())
-        except ChunkfsError:
-            return True
-        if len(children) > _FEW_FILES or any(child.is_folder for child in children):
-            return True
-        return not all(isinstance(self.child(child.name), PlainFile) for child in children)

@@ -34,9 +34,11 @@ from chunkfs.options import TreeSpec, ViewOptions
 from chunkfs.scheduler import REQUESTS_IN_FLIGHT, scheduler
 from chunkfs.storage import Child
 from chunkfs.tree.broken import BrokenFolder
-from chunkfs.tree.builder import Builder, GroupFolder, join
+from chunkfs.tree.builder import Builder
 from chunkfs.tree.folders import JoinedFolder
+from chunkfs.tree.groups import GroupFolder
 from chunkfs.tree.history import History
+from chunkfs.tree.paths import join
 
 __all__ = ["Tree", "join", "shared_tree", "tidy"]
 

@@ -21,7 +21,7 @@ from chunkfs.grid import Box, Cell, Vector, cell_box
 from chunkfs.images.dataset import Dataset
 from chunkfs.images.levels.footprint import FEW
 from chunkfs.images.levels.halving import Halving
-from chunkfs.images.levels.survey import Deferred, Piece, Survey, Version, version_of
+from chunkfs.images.levels.survey import ComputedVersion, Deferred, FinerPiece, Survey, version_of
 from chunkfs.scheduler import scheduler
 
 Array = NDArray[Any]
@@ -33,7 +33,7 @@ _REMOTE_THREADS = 16
 class StandIn(Protocol):
     """Another way to a level's chunks, for one who has seen the finer level already."""
 
-    def find(self, cell: Cell) -> Version | None: ...
+    def find(self, cell: Cell) -> ComputedVersion | None: ...
 
     def read(self, cell: Cell) -> Array:
         """The voxels of `real_box(cell)`."""
@@ -46,7 +46,7 @@ class _Share(NamedTuple):
     cache_bytes: int  # so the few chunks just below the one that was asked for are kept, and the many deeper ones not
 
 
-class ComputedChunks(ChunkSource[Version | Deferred]):
+class ComputedChunks(ChunkSource[ComputedVersion | Deferred]):
     is_stored = False
     stand_in: StandIn | None = None
 
@@ -76,13 +76,13 @@ class ComputedChunks(ChunkSource[Version | Deferred]):
     def real_box(self, cell: Cell) -> Box:
         return self.box(cell).intersect(self.halving.coarser)
 
-    def find(self, cell: Cell) -> Version | Deferred | None:
+    def find(self, cell: Cell) -> ComputedVersion | Deferred | None:
         return self.stand_in.find(cell) if self.stand_in else self.survey.find(self.real_box(cell))
 
-    def mtime(self, version: Version | Deferred) -> float:
+    def mtime(self, version: ComputedVersion | Deferred) -> float:
         return version.mtime
 
-    def read(self, cell: Cell, version: Version | Deferred) -> Array:
+    def read(self, cell: Cell, version: ComputedVersion | Deferred) -> Array:
         voxels = self.stand_in.read(cell) if self.stand_in else self._read(cell, version)
         box, real = self.box(cell), self.real_box(cell)
         if voxels is not None and real == box:
@@ -133,7 +133,7 @@ class ComputedChunks(ChunkSource[Version | Deferred]):
         except SourceError:
             return True
 
-    def _read(self, cell: Cell, version: Version | Deferred) -> Array | None:
+    def _read(self, cell: Cell, version: ComputedVersion | Deferred) -> Array | None:
         exact = version.exact() if isinstance(version, Deferred) else version
         if exact is None:
             return None
@@ -143,7 +143,7 @@ class ComputedChunks(ChunkSource[Version | Deferred]):
         with self._threads() as threads, self._engine.levels_budget.take(threads * self._bytes_per_thread):
             return self._chunk(cell, exact, _Share(threads, self._engine.cache.capacity // 4))
 
-    def _part(self, piece: Piece, share: _Share) -> Array:
+    def _part(self, piece: FinerPiece, share: _Share) -> Array:
         """Of one of this level's chunks, for the next coarser level."""
         cell, part, version, _ = piece
         whole = self.real_box(cell)
@@ -159,7 +159,7 @@ class ComputedChunks(ChunkSource[Version | Deferred]):
                         return voxels[part.slices(whole.start)]
         return self._compute(part, version, share)
 
-    def _chunk(self, cell: Cell, version: Version, share: _Share) -> Array:
+    def _chunk(self, cell: Cell, version: ComputedVersion, share: _Share) -> Array:
         def load() -> Array:
             if (voxels := self._kept(cell, version)) is None:
                 voxels = self._compute(self.real_box(cell), version, share)
@@ -171,7 +171,7 @@ class ComputedChunks(ChunkSource[Version | Deferred]):
         is_worth_keeping = share.cache_bytes >= self.chunk_bytes
         return self._engine.cache.get((self.identity, "chunk", cell, version), load) if is_worth_keeping else load()
 
-    def _kept(self, cell: Cell, version: Version) -> Array | None:
+    def _kept(self, cell: Cell, version: ComputedVersion) -> Array | None:
         voxels: Array | None = self._engine.cache.peek((self.identity, "chunk", cell, version))
         if voxels is None and self._engine.disk is not None and version.is_lasting:
             data, box = self._engine.disk.get(self._disk_key(cell, version)), self.real_box(cell)
@@ -179,17 +179,17 @@ class ComputedChunks(ChunkSource[Version | Deferred]):
                 return np.frombuffer(data, self.dtype.newbyteorder("<")).reshape(box.shape, order="F")
         return voxels
 
-    def _disk_key(self, cell: Cell, version: Version) -> str:
+    def _disk_key(self, cell: Cell, version: ComputedVersion) -> str:
         return f"computed {self.definition} {cell} {version.digest.hex()}"
 
-    def _compute(self, box: Box, version: Version, share: _Share) -> Array:
+    def _compute(self, box: Box, version: ComputedVersion, share: _Share) -> Array:
         pieces, halving = self.survey.pieces(box), self.halving
         if version_of(pieces) != version:
             self._engine.cache.expire()
             raise SourceChangedError("changed while a coarser level was computed from it", self._stored_name(box))
         each = _Share(max(1, share.threads // len(pieces)), share.cache_bytes // len(pieces))
 
-        def load(piece: Piece) -> Array:
+        def load(piece: FinerPiece) -> Array:
             client.check()
             if self.halves_slabs:
                 return self._halved_part(piece)
@@ -203,14 +203,14 @@ class ComputedChunks(ChunkSource[Version | Deferred]):
             result[(piece.box if self._splits_pairs else halving.above(piece.box)).slices(target.start)] = voxels
         return np.array(halving.apply(result, target), self.dtype, order="F") if self._splits_pairs else result
 
-    def _stored_part(self, piece: Piece) -> Array:
+    def _stored_part(self, piece: FinerPiece) -> Array:
         """A chunk that only this box needs stays out of the cache."""
         finer, (cell, part, _, stored) = self.finer, piece
         box = cell_box(cell, finer.chunk_shape, finer.shape)
         is_shared = part != box.intersect(self.halving.finer) or finer.key(cell, stored) in self._engine.cache
         return (finer.load if is_shared else finer.build)(cell, stored)[part.slices(box.start)]
 
-    def _halved_part(self, piece: Piece) -> Array:
+    def _halved_part(self, piece: FinerPiece) -> Array:
         finer, halving, (cell, part, version, stored) = self.finer, self.halving, piece
         box = cell_box(cell, finer.chunk_shape, finer.shape)
         real = box.intersect(halving.finer)

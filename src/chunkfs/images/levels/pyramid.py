@@ -3,11 +3,11 @@
 import math
 from dataclasses import replace
 
-from chunkfs.grid import Box, Vector
+from chunkfs.grid import Vector
 from chunkfs.images.blocks import suits_a_viewer, viewer_chunk_shape
 from chunkfs.images.components import Component
 from chunkfs.images.dataset import Dataset
-from chunkfs.images.image import Form, Image, ImageLevel
+from chunkfs.images.image import Image, ImageForm, ImageLevel
 from chunkfs.images.levels.computed import ComputedChunks
 from chunkfs.images.levels.halving import Halving
 from chunkfs.images.window import Window
@@ -17,7 +17,7 @@ _MOST_LEVELS = 64
 _LEAST_SLAB_BYTES, _MOST_SLAB_BYTES = 512 << 10, 64 << 20
 
 
-def with_computed_levels(image: Image, options: ViewOptions, form: Form) -> Image:
+def with_computed_levels(image: Image, options: ViewOptions, form: ImageForm) -> Image:
     levels = list(image.levels)
     method = options.downsample or ("mode" if image.may_be_labels else "mean")  # a mean of ids is no id
     is_block_given = isinstance(options.block_size, tuple)
@@ -27,19 +27,14 @@ def with_computed_levels(image: Image, options: ViewOptions, form: Form) -> Imag
             return len(levels) >= options.levels
         return len(levels) >= _MOST_LEVELS or _fits_one_chunk(last, is_block_given)
 
-    while options.levels and levels[-1].calibration.space and _real(levels[-1]).size and not is_enough(levels[-1]):
+    while options.levels and levels[-1].calibration.space and levels[-1].data_box.size and not is_enough(levels[-1]):
         levels.append(_coarser(levels[-1], method, is_block_given, form))
     return replace(image, levels=tuple(levels))
 
 
-def _real(level: ImageLevel) -> Box:
-    window = level.dataset.window
-    return window.in_dataset(window.voxels)
-
-
 def _fits_one_chunk(level: ImageLevel, is_block_given: bool) -> bool:
     """About, and not by being one huge chunk."""
-    shape, chunks = _real(level).shape, [level.dataset.chunk_shape]
+    shape, chunks = level.data_box.shape, [level.dataset.chunk_shape]
     if not (is_block_given or suits_a_viewer(chunks[0], level.dataset.shape, level.calibration)):
         chunks.append(viewer_chunk_shape(chunks[0], level.dataset.shape, level.calibration))
     return all(shape[axis] <= chunk[axis] * 5 // 4 for chunk in chunks for axis in level.calibration.space)
@@ -53,8 +48,8 @@ def _slab_shape(stored: Dataset, halving: Halving, chunk_shape: Vector) -> Vecto
     return shape if is_wider and is_large and not halving.splits_pairs(shape) else None
 
 
-def _coarser(level: ImageLevel, method: str, is_block_given: bool, form: Form) -> ImageLevel:
-    finer, halving = level.dataset, Halving.of(_real(level), level.calibration, method)
+def _coarser(level: ImageLevel, method: str, is_block_given: bool, form: ImageForm) -> ImageLevel:
+    finer, halving = level.dataset, Halving.of(level.data_box, level.calibration, method)
     calibration, chunk_shape = halving.calibrate(level.calibration), finer.chunk_shape
     if not (is_block_given or suits_a_viewer(chunk_shape, finer.shape, level.calibration)):
         chunk_shape = viewer_chunk_shape(chunk_shape, halving.coarser.stop, calibration)

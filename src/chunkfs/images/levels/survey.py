@@ -18,7 +18,7 @@ from chunkfs.images.levels.halving import Halving
 _MOST_FOR_MTIME = 512
 
 
-class Version(NamedTuple):
+class ComputedVersion(NamedTuple):
     digest: bytes
     mtime: float  # of the newest stored chunk below
     is_lasting: bool  # whether another process can tell it from the next version
@@ -28,19 +28,19 @@ class Version(NamedTuple):
         return self.digest.hex() if self.is_lasting else None
 
 
-class Piece(NamedTuple):
+class FinerPiece(NamedTuple):
     """The part of one of the finer level's chunks that lies below a box."""
 
     cell: Cell
     box: Box
-    version: Version
+    version: ComputedVersion
     stored: Sequence[Found] = ()  # its source chunks, if the finer level is the stored one
 
 
-def version_of(pieces: Sequence[Piece]) -> Version | None:
+def version_of(pieces: Sequence[FinerPiece]) -> ComputedVersion | None:
     if not pieces:
         return None
-    return Version(
+    return ComputedVersion(
         digest([(piece.cell, piece.version.digest) for piece in pieces]),
         max(piece.version.mtime for piece in pieces),
         all(piece.version.is_lasting for piece in pieces),
@@ -56,15 +56,15 @@ class Survey:
         self.finer_footprint: Footprint = below.footprint if below else Footprint(finer, ())
         self.footprint: Footprint = Footprint(self.finer_footprint.base, (*self.finer_footprint.halvings, halving))
 
-    def find(self, box: Box) -> "Version | Deferred | None":
+    def find(self, box: Box) -> "ComputedVersion | Deferred | None":
         """Quick at any depth. None if nothing is stored below the box."""
         if self.footprint.cells(box).size <= FEW:
             return self.version(box)
         key = self._identity, "deferred", box, self._cache.epoch()
         return self._cache.get(key, lambda: Deferred(self, box) if self.footprint.has_any(box) else None)
 
-    def version(self, box: Box) -> Version | None:
-        def survey() -> Version | None:
+    def version(self, box: Box) -> ComputedVersion | None:
+        def survey() -> ComputedVersion | None:
             is_empty = stored.size > FEW and not self.footprint.has_any(box)
             return None if is_empty else version_of(self.pieces(box))
 
@@ -73,17 +73,17 @@ class Survey:
         deciding = box if self._below else (self._halving.below(box).cells(self._finer.chunk_shape), stored)
         return self._cache.get((self._identity, "version", deciding, self._cache.epoch()), survey)
 
-    def pieces(self, box: Box) -> list[Piece]:
+    def pieces(self, box: Box) -> list[FinerPiece]:
         finer, fine = self._finer, self._halving.below(box)
 
-        def piece(cell: Cell) -> Piece | None:
+        def piece(cell: Cell) -> FinerPiece | None:
             part = cell_box(cell, finer.chunk_shape, finer.shape).intersect(fine)
             if self._below is not None:
                 version = self._below.version(part)
-                return version and Piece(cell, part, version)
+                return version and FinerPiece(cell, part, version)
             cells = self.finer_footprint.cells(part)
             if (stored := finer.source.find_all(cells)) or (cells.size and self.footprint.is_dense):
-                return Piece(cell, part, _stored_version(finer.source, stored), stored)
+                return FinerPiece(cell, part, _stored_version(finer.source, stored), stored)
             return None
 
         client.check()
@@ -106,10 +106,10 @@ class Deferred:
 
     def __post_init__(self) -> None:
         self._lock = threading.Lock()
-        self._answers: list[Version | None] = []
+        self._answers: list[ComputedVersion | None] = []
         self._mtime: float | None = None
 
-    def exact(self) -> Version | None:
+    def exact(self) -> ComputedVersion | None:
         with self._lock:
             if not self._answers:
                 self._answers.append(self.survey.version(self.box))
@@ -130,7 +130,7 @@ class Deferred:
         return self._mtime
 
 
-def _stored_version(source: ChunkSource[object], chunks: Sequence[Found]) -> Version:
+def _stored_version(source: ChunkSource[object], chunks: Sequence[Found]) -> ComputedVersion:
     spelled = spell_versions(tuple(chunks))
     mtime = max((source.mtime(version) for _, version in chunks), default=0.0)
-    return Version(digest(spelled or hash(tuple(chunks))), mtime, spelled is not None)
+    return ComputedVersion(digest(spelled or hash(tuple(chunks))), mtime, spelled is not None)

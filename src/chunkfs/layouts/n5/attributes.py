@@ -7,7 +7,7 @@ from typing import Any
 
 from chunkfs.errors import OptionError
 from chunkfs.images.axes import CHANNEL
-from chunkfs.images.calibration import Calibration, Numbers, tidy
+from chunkfs.images.calibration import Calibration, Numbers, rounded
 
 Attributes = dict[str, Any]
 
@@ -25,7 +25,7 @@ def without_calibration(attributes: Attributes) -> Attributes:
 
 def group_attributes(levels: Sequence[Calibration], dialect: str) -> Attributes:
     finest = levels[0]
-    placed = {"resolution": tidy(finest.scale), "offset": tidy(finest.translate)}
+    placed = {"resolution": rounded(finest.scale), "offset": rounded(finest.translate)}
     if dialect == "n5-viewer":
         return {"pixelResolution": _pixel_resolution(finest, finest.scale)}
     if dialect == "bigcat":
@@ -47,7 +47,7 @@ def level_attributes(level: Calibration, finest: Calibration, dialect: str, grou
     """For a level of a pyramid whose s0 is `finest`."""
     attributes = _dialect_attributes(level, finest.scale, dialect)
     if dialect == "bigcat":  # a level's offset counts from s0, and the group's places the whole
-        attributes["offset"] = tidy(at - zero for at, zero in zip(level.translate, finest.translate, strict=True))
+        attributes["offset"] = rounded(at - zero for at, zero in zip(level.translate, finest.translate, strict=True))
     if dialect == "all" and group_name == "data":  # Paintera would take every factor for 1
         attributes.pop("transform", None)
     return attributes
@@ -98,7 +98,7 @@ def _dialect_attributes(level: Calibration, finest_scale: Numbers, dialect: str)
         return {
             "axes": level.axes,
             "units": level.units,
-            "resolution": tidy(level.scale),
+            "resolution": rounded(level.scale),
             "pixelResolution": _pixel_resolution(level, finest_scale),  # readers multiply it by the factors
             **factors,
             "transform": _transform(level),
@@ -113,21 +113,21 @@ def _dialect_attributes(level: Calibration, finest_scale: Numbers, dialect: str)
     if dialect == "n5-viewer":
         return {"pixelResolution": _pixel_resolution(level, finest_scale), **({} if is_finest else factors)}
     # Beside factors, Java would multiply a resolution and tensorstore would not; so only s0 has one.
-    return {**({"resolution": tidy(level.scale)} if is_finest else factors), "offset": tidy(level.translate)}
+    return {**({"resolution": rounded(level.scale)} if is_finest else factors), "offset": rounded(level.translate)}
 
 
 def _transform(level: Calibration) -> Attributes:
     """Always z, y, x: older parsers ignore a declared ordering."""
     return {
         "axes": level.axes[::-1],
-        "scale": tidy(level.scale[::-1]),
-        "translate": tidy(level.translate[::-1]),
+        "scale": rounded(level.scale[::-1]),
+        "translate": rounded(level.translate[::-1]),
         "units": (level.units or ("",) * len(level.axes))[::-1],
     }
 
 
 def _pixel_resolution(level: Calibration, finest_scale: Numbers) -> Attributes:
-    return {"dimensions": tidy(finest_scale), "unit": level.unit}
+    return {"dimensions": rounded(finest_scale), "unit": level.unit}
 
 
 def _corner(level: Calibration) -> list[float]:
@@ -139,4 +139,4 @@ def _same(first: Sequence[float], second: Sequence[float]) -> bool:
 
 
 def _ratios(values: Numbers, units: Numbers) -> list[float]:
-    return tidy(value / unit for value, unit in zip(values, units, strict=True))
+    return rounded(value / unit for value, unit in zip(values, units, strict=True))

@@ -4,13 +4,13 @@ from chunkfs.codecs.writing import Compression
 from chunkfs.errors import OptionError
 from chunkfs.formats.nodes import Group
 from chunkfs.images.axes import TIME
-from chunkfs.images.image import Form, Image
+from chunkfs.images.image import Image, ImageForm
 from chunkfs.layouts.base import Layout
 from chunkfs.layouts.chunks import DatasetFolder
 from chunkfs.layouts.entries import Documents, Entry, FixedFolder, FolderEntry
 from chunkfs.layouts.precomputed import info, segmentation
-from chunkfs.layouts.precomputed.chunks import Chunks
-from chunkfs.layouts.precomputed.related import carry
+from chunkfs.layouts.precomputed.chunks import PrecomputedChunks
+from chunkfs.layouts.precomputed.related import shown_stores
 from chunkfs.layouts.space import Axes
 from chunkfs.options import ExportOptions, ViewOptions
 
@@ -18,7 +18,7 @@ INFO = "info"
 
 
 class PrecomputedLayout(Layout):
-    form = Form(always_split=TIME, keeps_arrays=False)
+    form = ImageForm(always_split=TIME, keeps_arrays=False)
     reserved = frozenset({INFO})
     shows_related = True
     has_standalone_levels = False
@@ -38,10 +38,10 @@ class PrecomputedLayout(Layout):
         packs = self.compression.name == segmentation.ENCODING and (image.may_be_labels or not self._packs_only_labels)
         positions = [info.Position.of(level.calibration, axes) for level in image.levels]
         levels = {
-            f"s{index}": Chunks(level, axes, position.offset, packs=packs)
+            f"s{index}": PrecomputedChunks(level, axes, position.offset, packs=packs)
             for index, (level, position) in enumerate(zip(image.levels, positions, strict=True))
         }
-        related = carry(image, positions[0], axes, taken={INFO, *levels})
+        related = shown_stores(image, positions[0], axes, taken={INFO, *levels})
         scales = [
             info.scale(key, chunks, position) for (key, chunks), position in zip(levels.items(), positions, strict=True)
         ]
@@ -55,7 +55,7 @@ class PrecomputedLayout(Layout):
     def _compression(self, name: str, level: int | None) -> Compression:
         if level is not None:
             raise OptionError(f"{name} takes no --level")
-        return Compression(name, 0)  # a name for `info`; `Chunks` does the encoding
+        return Compression(name, 0)  # a name for `info`; `PrecomputedChunks` does the encoding
 
 
 def create(options: ViewOptions, export: ExportOptions | None) -> Layout:

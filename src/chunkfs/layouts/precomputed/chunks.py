@@ -51,7 +51,7 @@ class BoxNames(Names):
         return map(self.path, listed_cells(dataset))
 
 
-class Chunks(ChunkFiles):
+class PrecomputedChunks(ChunkFiles):
     """With `packs`, an export uses compressed_segmentation if that can hold these chunks."""
 
     def __init__(self, level: ImageLevel, axes: Axes, offset_xyz: Vector, *, packs: bool) -> None:

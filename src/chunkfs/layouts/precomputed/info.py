@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from chunkfs import units
 from chunkfs.errors import OptionError
 from chunkfs.grid import Vector
-from chunkfs.images.calibration import Calibration, tidy
+from chunkfs.images.calibration import Calibration, rounded
 from chunkfs.images.image import Image
 from chunkfs.layouts.precomputed import segmentation
-from chunkfs.layouts.precomputed.chunks import Chunks
+from chunkfs.layouts.precomputed.chunks import PrecomputedChunks
 from chunkfs.layouts.space import Axes, corner_in_voxels
 
 _TYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "float32")
@@ -62,13 +62,13 @@ def volume(image: Image, axes: Axes, scales: list[dict[str, Any]]) -> dict[str, 
     }
 
 
-def scale(key: str, chunks: Chunks, position: Position) -> dict[str, Any]:
+def scale(key: str, chunks: PrecomputedChunks, position: Position) -> dict[str, Any]:
     packing = {"encoding": segmentation.ENCODING, "compressed_segmentation_block_size": segmentation.BLOCK}
     return {
         "key": key,
         "size": chunks.shape_xyzc[:3],
         "voxel_offset": position.offset,
-        "resolution": tidy(position.resolution),
+        "resolution": rounded(position.resolution),
         "chunk_sizes": [chunks.chunk_xyzc[:3]],
         **(packing if chunks.is_packed else {"encoding": "raw"}),
     }
@@ -77,7 +77,7 @@ def scale(key: str, chunks: Chunks, position: Position) -> dict[str, Any]:
 def warnings(image: Image, axes: Axes, positions: Sequence[Position]) -> Iterator[str]:
     """What the source says, or leaves open, that `info` cannot."""
     if not units.is_length(image.finest.calibration.unit):
-        shown = " x ".join(map(str, tidy(positions[0].resolution)))
+        shown = " x ".join(map(str, rounded(positions[0].resolution)))
         yield f"its voxel size has no unit, so it is shown as {shown} nm; pass --resolution and --unit if you know it"
     for index, position in enumerate(positions):
         if position.corner != position.offset:

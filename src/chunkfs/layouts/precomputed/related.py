@@ -14,30 +14,30 @@ from chunkfs.layouts.space import Axes
 
 
 @dataclass
-class Carried:
+class ShownStores:
     members: dict[str, str] = field(default_factory=dict)  # of `info`: the name of each kind's folder
     folders: dict[str, Entry] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
 
-def carry(image: Image, position: Position, axes: Axes, taken: Container[str]) -> Carried:
+def shown_stores(image: Image, position: Position, axes: Axes, taken: Container[str]) -> ShownStores:
     """`position` is that of the finest level. `taken` are the other names in the image's folder."""
-    carried = Carried()
+    shown = ShownStores()
     for store in image.related:
         left_out = f"its {store.kind.replace('_', ' ')} will be left out"
         if store.kind != "segment_properties" and not _keeps_its_size(image, position, axes):
-            carried.warnings.append(f"{left_out}, since --resolution moves the voxels away from it")
+            shown.warnings.append(f"{left_out}, since --resolution moves the voxels away from it")
             continue
         try:
             folder = _open(store, image.mtime)
         except SourceError as error:  # cloud-volume would not open a volume that names an unreadable store
-            carried.warnings.append(f"{left_out}: {error}")
+            shown.warnings.append(f"{left_out}: {error}")
             continue
         name = _name(store)
-        while name in taken or name in carried.folders:
+        while name in taken or name in shown.folders:
             name += "_"
-        carried.members[store.kind], carried.folders[name] = name, folder
-    return carried
+        shown.members[store.kind], shown.folders[name] = name, folder
+    return shown
 
 
 def _keeps_its_size(image: Image, position: Position, axes: Axes) -> bool:

@@ -3,12 +3,12 @@
 from chunkfs.errors import OptionError
 from chunkfs.formats.nodes import Group
 from chunkfs.images.axes import TIME
-from chunkfs.images.image import Form, Image, ImageLevel
+from chunkfs.images.image import Image, ImageForm, ImageLevel
 from chunkfs.layouts.base import Layout
 from chunkfs.layouts.entries import Documents, Entry, FixedFolder, FolderEntry, UnopenedEntry
 from chunkfs.layouts.space import Axes
 from chunkfs.layouts.tiff.folder import SliceFolder
-from chunkfs.layouts.tiff.slices import Slices, misfit
+from chunkfs.layouts.tiff.slices import TiffSlices, misfit
 from chunkfs.options import ExportOptions, ViewOptions
 
 _IN_IMAGEJ = {
@@ -22,7 +22,7 @@ _IN_IMAGEJ = {
 
 
 class TiffLayout(Layout):
-    form = Form(channels="split", always_split=TIME, keeps_arrays=False)
+    form = ImageForm(channels="split", always_split=TIME, keeps_arrays=False)
     reserved = frozenset()
     records_max_id = False
     word_for_chunk = "slice"
@@ -52,7 +52,7 @@ class TiffLayout(Layout):
 
         if reason := misfit(level, axes):
             return UnopenedEntry(refuse, level.stored.mtime)
-        slices = Slices(level, axes)
+        slices = TiffSlices(level, axes)
         folder = SliceFolder(slices)
         folder.warnings = tuple(slices.cache_warnings(is_export=self._is_export))
         return folder

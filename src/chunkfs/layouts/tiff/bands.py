@@ -20,7 +20,7 @@ FOUND_BYTES = 400  # what it takes to remember where one source chunk is
 _BAND_BYTES = 2 << 20  # thin rows of source chunks are joined up to this size
 
 
-class Layer:
+class ChunkLayer:
     """One version of each of its source chunks that exists."""
 
     def __init__(self, dataset: Dataset, sources: Sources, mtime: float) -> None:
@@ -61,7 +61,7 @@ class Bands:
         """The place along z of the bands that hold a slice, and the slice's place in them."""
         return divmod(self._lead[2] + z, self._depth)
 
-    def sources(self, band: Cell, layer: Layer) -> list[Found]:
+    def sources(self, band: Cell, layer: ChunkLayer) -> list[Found]:
         return [(cell, layer.versions[cell]) for cell in self._source_cells(band).points() if cell in layer.versions]
 
     def cost(self, band: Cell, sources: Sources) -> int:

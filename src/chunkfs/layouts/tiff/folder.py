@@ -9,7 +9,7 @@ from chunkfs.errors import SourceError
 from chunkfs.grid import Cell
 from chunkfs.layouts.chunks import DatasetFolder, raw_bytes
 from chunkfs.layouts.entries import Content, Entry, FailingFile, FileEntry
-from chunkfs.layouts.tiff.slices import Slices
+from chunkfs.layouts.tiff.slices import TiffSlices
 
 # For a layer of more source chunks, `stat` gives the time of the level's metadata and looks none of them up.
 _MOST_TO_LOOK_UP = 1024
@@ -17,7 +17,7 @@ _BANDS_HELD = 2  # the kernel's reads of one file overtake each other
 
 
 class SliceFolder(DatasetFolder):
-    def __init__(self, slices: Slices) -> None:
+    def __init__(self, slices: TiffSlices) -> None:
         super().__init__(slices, {})
         self._slices = slices
 
@@ -35,7 +35,7 @@ class SliceFolder(DatasetFolder):
 class SliceFile(FileEntry):
     __slots__ = ("_cell", "_slices", "mtime", "size")
 
-    def __init__(self, slices: Slices, cell: Cell, mtime: float) -> None:
+    def __init__(self, slices: TiffSlices, cell: Cell, mtime: float) -> None:
         self._slices, self._cell, self.size, self.mtime = slices, cell, slices.size(cell), mtime
 
     def open(self) -> Content:
@@ -43,7 +43,7 @@ class SliceFile(FileEntry):
 
 
 class SliceContent(Content):
-    def __init__(self, slices: Slices, cell: Cell) -> None:
+    def __init__(self, slices: TiffSlices, cell: Cell) -> None:
         self._slices, self._z, self._layer = slices, slices.z(cell), slices.layer(cell)
         self._header = slices.header.of_slice(self._z)
         self.stamp = slices.dataset.identity, self._header, self._layer.stamp

@@ -17,7 +17,7 @@ from chunkfs.layouts.chunks import ChunkFiles, raw_bytes
 from chunkfs.layouts.interleaved import InterleavedFiles
 from chunkfs.layouts.names import Names, Steps
 from chunkfs.layouts.space import Axes
-from chunkfs.layouts.tiff.bands import FOUND_BYTES, Bands, Layer
+from chunkfs.layouts.tiff.bands import FOUND_BYTES, Bands, ChunkLayer
 from chunkfs.layouts.tiff.header import Header
 
 _MOST_BYTES = 2 << 30  # ImageJ counts a slice's bytes in a signed 32-bit integer
@@ -65,7 +65,7 @@ class SliceNames(Names):
         return f"z{z:0{self._digits}}.tif"
 
 
-class Slices(ChunkFiles, InterleavedFiles):
+class TiffSlices(ChunkFiles, InterleavedFiles):
     def __init__(self, level: ImageLevel, axes: Axes) -> None:
         self._axes = axes
         self.shape_xyzc = width, height, count, channels = axes.xyzc(level.dataset.shape, 1)
@@ -87,7 +87,7 @@ class Slices(ChunkFiles, InterleavedFiles):
     def source_cells(self, cell: Cell) -> Box:
         return self.dataset.geometry.source_cells(Box.at(cell))
 
-    def layer(self, cell: Cell) -> Layer:
+    def layer(self, cell: Cell) -> ChunkLayer:
         """Looked up once for all the slices that cut through it."""
         return self._layer(self.source_cells(cell))
 
@@ -115,7 +115,7 @@ class Slices(ChunkFiles, InterleavedFiles):
 
     def pieces(self, cells: Sequence[Cell], sources: Sources) -> Generator[tuple[Cell, Bytes], None, None]:
         """A band goes to all its slices at once, so that the layer need not be kept."""
-        bands, layer = self._deep_bands, Layer(self.dataset, sources, 0.0)
+        bands, layer = self._deep_bands, ChunkLayer(self.dataset, sources, 0.0)
         places = {cell: bands.at_slice(self.z(cell)) for cell in cells}
         yield from ((cell, self.header.of_slice(self.z(cell))) for cell in cells)
         for channel, row in itertools.product(range(bands.channels), range(bands.count)):
@@ -143,10 +143,10 @@ class Slices(ChunkFiles, InterleavedFiles):
                 f"each {times} times; pass --cache-size {math.ceil(need / 2**20)}M or more, or a smaller --crop"
             )
 
-    def _layer(self, source_cells: Box) -> Layer:
+    def _layer(self, source_cells: Box) -> ChunkLayer:
         source, cache = self.dataset.source, self.dataset.engine.cache
         key = source.identity, "layer", source_cells, cache.epoch()
-        return cache.get(key, lambda: Layer(self.dataset, source.find_all(source_cells), self.level.stored.mtime))
+        return cache.get(key, lambda: ChunkLayer(self.dataset, source.find_all(source_cells), self.level.stored.mtime))
 
     @property
     def _step(self) -> tuple[int, ...]:

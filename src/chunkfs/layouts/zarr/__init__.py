@@ -6,15 +6,15 @@ from chunkfs.errors import OptionError
 from chunkfs.formats.nodes import Group
 from chunkfs.grid import Vector
 from chunkfs.images.axes import CHANNEL, TIME
-from chunkfs.images.image import Form, Image, ImageLevel
+from chunkfs.images.image import Image, ImageForm, ImageLevel
 from chunkfs.layouts.base import Layout
 from chunkfs.layouts.chunks import DatasetFolder
 from chunkfs.layouts.entries import Documents, FixedFolder, FolderEntry
 from chunkfs.layouts.zarr import ome
 from chunkfs.layouts.zarr.attributes import array_attributes, group_attributes
-from chunkfs.layouts.zarr.chunks import Chunks, Shards
+from chunkfs.layouts.zarr.chunks import Shards, ZarrChunks
 from chunkfs.layouts.zarr.masks import masking
-from chunkfs.layouts.zarr.versions import Version, Version2, Version3
+from chunkfs.layouts.zarr.versions import Zarr2, Zarr3, ZarrVersion
 from chunkfs.options import ExportOptions, ViewOptions
 
 
@@ -22,8 +22,10 @@ class ZarrLayout(Layout):
     reserved = frozenset({"zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"})
     consolidates = True
 
-    def __init__(self, options: ViewOptions, export: ExportOptions | None, version: Version) -> None:
-        self.form = Form(outer_axes="ct", declares_fill=True, masks_fill=version.number == 2, keeps_image_lists=True)
+    def __init__(self, options: ViewOptions, export: ExportOptions | None, version: ZarrVersion) -> None:
+        self.form = ImageForm(
+            outer_axes="ct", declares_fill=True, masks_fill=version.number == 2, keeps_image_lists=True
+        )
         self.has_shards = version.number == 3
         super().__init__(options, export, version.compressions)
         self._version = version
@@ -47,7 +49,7 @@ class ZarrLayout(Layout):
 
     def _array(self, image: Image, level: ImageLevel) -> DatasetFolder:
         version, shard_shape = self._version, self._shard_shape(level)
-        files = Chunks(level, version.prefix, self.compression)
+        files = ZarrChunks(level, version.prefix, self.compression)
         mask = masking(level, version.number, is_lone=not image.is_pyramid)
         attributes = array_attributes(image, level) | ({} if mask.attribute is None else {"_FillValue": mask.attribute})
         documents = version.array(level, mask.fill_value, attributes, self.compression, shard_shape)
@@ -69,4 +71,4 @@ class ZarrLayout(Layout):
 
 
 def create(options: ViewOptions, export: ExportOptions | None) -> Layout:
-    return ZarrLayout(options, export, Version3() if options.layout == "zarr3" else Version2())
+    return ZarrLayout(options, export, Zarr3() if options.layout == "zarr3" else Zarr2())

@@ -4,7 +4,7 @@ from typing import Any
 
 from chunkfs.formats.nodes import Group
 from chunkfs.images.axes import CHANNEL
-from chunkfs.images.calibration import Calibration, tidy
+from chunkfs.images.calibration import Calibration, rounded
 from chunkfs.images.image import Image, ImageLevel
 from chunkfs.layouts.zarr.ome import Attributes, namespaced
 
@@ -29,9 +29,9 @@ def array_attributes(image: Image, level: ImageLevel) -> Attributes:
         ours["n5Attributes"] = level.attributes
     if not image.is_pyramid:
         if calibration.units is not None:
-            ours |= {"scale": tidy(calibration.scale[::-1]), "units": calibration.units[::-1]}
+            ours |= {"scale": rounded(calibration.scale[::-1]), "units": calibration.units[::-1]}
         if any(calibration.translate):
-            ours["translation"] = tidy(calibration.translate[::-1])
+            ours["translation"] = rounded(calibration.translate[::-1])
         if image.max_id is not None:
             ours["maxId"] = image.max_id
     is_own = not image.is_pyramid and level.stored.format.startswith("zarr")
@@ -68,8 +68,8 @@ def _unstamped(member: Any) -> Any:
 def _for_funlib(calibration: Calibration) -> Attributes:
     """funlib and daisy read an array's place from its own attributes, and would cut off any fraction."""
     axes = [axis for axis, name in enumerate(calibration.axes) if name != CHANNEL][::-1]
-    size = tidy(calibration.scale[axis] for axis in axes)
-    corner = tidy(
+    size = rounded(calibration.scale[axis] for axis in axes)
+    corner = rounded(
         calibration.translate[axis] - (calibration.scale[axis] - calibration.base_scale[axis]) / 2 for axis in axes
     )
     if calibration.units is None or not all(isinstance(value, int) for value in size + corner):

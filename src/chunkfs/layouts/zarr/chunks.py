@@ -25,7 +25,7 @@ def _names(dataset: Dataset, prefix: Steps) -> NestedNames:
     return NestedNames(dataset.grid.stop, reversed(range(len(dataset.shape))), prefix)
 
 
-class Chunks(ChunkFiles):
+class ZarrChunks(ChunkFiles):
     def __init__(self, level: ImageLevel, prefix: Steps, compression: Compression) -> None:
         super().__init__(level, _names(level.dataset, prefix))
         self._compression = compression

@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from chunkfs.formats.nodes import Channel
-from chunkfs.images.axes import CHANNEL, TIME
-from chunkfs.images.calibration import tidy
+from chunkfs.images.axes import CHANNEL, SPACE, TIME
+from chunkfs.images.calibration import rounded
 from chunkfs.images.image import Image, ImageLevel
 
 Attributes = dict[str, Any]
 
-_SPACE = ("x", "y", "z")
 _PREFIXES = {"p": "pico", "n": "nano", "u": "micro", "m": "milli", "": ""}
 _COLOURS = ("FF0000", "00FF00", "0000FF", "FF00FF", "00FFFF", "FFFF00")
 
@@ -24,9 +23,9 @@ def spelled_out(unit: str) -> str:
 
 def misfit(axes: Sequence[str]) -> str | None:
     """Why a pyramid with these axes, x first, cannot be an image: that has time, one other, and 2 or 3 in space."""
-    space = sum(name in _SPACE for name in axes)
+    space = sum(name in SPACE for name in axes)
     others = [name for name in axes[space:] if name != TIME]
-    if space >= 2 and set(axes[:space]) <= set(_SPACE) and len(others) <= 1:
+    if space >= 2 and set(axes[:space]) <= set(SPACE) and len(others) <= 1:
         return None
     return f"OME-Zarr cannot have the axes {','.join(reversed(axes))}"
 
@@ -66,13 +65,13 @@ def image_attributes(image: Image, name: str, version: str) -> Attributes:
 
 
 def _axis(name: str, unit: str) -> Attributes:
-    kind = "space" if name in _SPACE else {CHANNEL: "channel", TIME: "time"}.get(name, "other")
+    kind = "space" if name in SPACE else {CHANNEL: "channel", TIME: "time"}.get(name, "other")
     is_fitting = unit.endswith({"space": "m", "time": "s"}.get(kind, ("m", "s")))
     return {"name": name, "type": kind} | ({"unit": spelled_out(unit)} if is_fitting and kind != "channel" else {})
 
 
 def _transformations(level: ImageLevel, is_moved: bool) -> list[Attributes]:
-    scale, translation = tidy(level.calibration.scale[::-1]), tidy(level.calibration.translate[::-1])
+    scale, translation = rounded(level.calibration.scale[::-1]), rounded(level.calibration.translate[::-1])
     return [{"type": "scale", "scale": scale}, {"type": "translation", "translation": translation}][: 1 + is_moved]
 
 

@@ -15,7 +15,7 @@ from chunkfs.layouts.names import Steps
 Attributes = Mapping[str, Any]
 
 
-class Version(ABC):
+class ZarrVersion(ABC):
     number: int
     ome: str  # the version of OME-Zarr that goes with it
     prefix: Steps  # of a chunk's path
@@ -38,7 +38,7 @@ class Version(ABC):
     def consolidate(self, documents: Documents, below: Mapping[str, Documents]) -> Documents: ...
 
 
-class Version3(Version):
+class Zarr3(ZarrVersion):
     number, ome, prefix = 3, "0.5", ("c",)
     compressions = ("zstd", "raw", "gzip", "blosc")
 
@@ -59,19 +59,8 @@ class Version3(Version):
         if shard_shape:
             index = {"index_codecs": [little_endian, {"name": "crc32c"}], "index_location": "end"}
             codecs = [_named("sharding_indexed", chunk_shape=dataset.chunk_shape[::-1], codecs=codecs, **index)]
-        array = {
-            "zarr_format": 3,
-            "node_type": "array",
-            "shape": dataset.shape[::-1],
-            "data_type": dataset.dtype.name,
-            "chunk_grid": _named("regular", chunk_shape=(shard_shape or dataset.chunk_shape)[::-1]),
-            "chunk_key_encoding": _named("default", separator="/"),
-            "fill_value": _fill(fill),
-            "codecs": codecs,
-            "dimension_names": level.calibration.axes[::-1],
-            "attributes": attributes,
-        }
-        return {"zarr.json": array}
+        array = zarr3_array(dataset.shape, shard_shape or dataset.chunk_shape, dataset.dtype, fill, codecs)
+        return {"zarr.json": array | {"dimension_names": level.calibration.axes[::-1], "attributes": attributes}}
 
     def consolidate(self, documents: Documents, below: Mapping[str, Documents]) -> Documents:
         copies = {path: inner["zarr.json"] for path, inner in below.items()}
@@ -89,7 +78,7 @@ class Version3(Version):
         }[compression.name]
 
 
-class Version2(Version):
+class Zarr2(ZarrVersion):
     number, ome, prefix = 2, "0.4", ()
     compressions = ("zstd", "raw", "gzip", "zlib", "bzip2", "blosc")
 
@@ -126,6 +115,22 @@ class Version2(Version):
     def consolidate(self, documents: Documents, below: Mapping[str, Documents]) -> Documents:
         copies = {f"{path}/{name}": value for path, inner in below.items() for name, value in inner.items()}
         return {**documents, ".zmetadata": {"zarr_consolidated_format": 1, "metadata": {**documents, **copies}}}
+
+
+def zarr3_array(
+    shape: Vector, chunk_shape: Vector, dtype: np.dtype[Any], fill: np.generic | None, codecs: list[dict[str, Any]]
+) -> dict[str, Any]:
+    """The members that every array has. Shapes are given x first."""
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": shape[::-1],
+        "data_type": dtype.name,
+        "chunk_grid": _named("regular", chunk_shape=chunk_shape[::-1]),
+        "chunk_key_encoding": _named("default", separator="/"),
+        "fill_value": _fill(fill),
+        "codecs": codecs,
+    }
 
 
 def _named(name: str, **configuration: Any) -> dict[str, Any]:

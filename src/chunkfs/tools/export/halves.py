@@ -22,14 +22,14 @@ from numpy.typing import NDArray
 
 from chunkfs.grid import Box, Cell, add, cell_box, negate
 from chunkfs.images.levels.computed import ComputedChunks
-from chunkfs.images.levels.survey import Piece, Version, version_of
+from chunkfs.images.levels.survey import ComputedVersion, FinerPiece, version_of
 from chunkfs.layouts.chunks import StoredFiles, raw_bytes
 from chunkfs.tools.export.destination import Destination
 
 Array = NDArray[Any]
 
 _ENTRY = struct.Struct("<QQ16s")
-_UNKNOWN = Version(b"", 0.0, is_lasting=False)
+_UNKNOWN = ComputedVersion(b"", 0.0, is_lasting=False)
 
 
 class Halves:
@@ -54,14 +54,14 @@ class Halves:
             start += len(record)
         self._destination.write(self._path(cell), index + records)
 
-    def find(self, cell: Cell) -> Version | None:
+    def find(self, cell: Cell) -> ComputedVersion | None:
         """From the digests of the records, so that no level looks at all the source chunks below it again."""
         pieces = []
         for below, part in self._parts_below(cell):
             version = _UNKNOWN
             with contextlib.suppress(OSError, struct.error), self._entry(below, cell) as (_, _, _, stated):
-                version = Version(stated, 0.0, is_lasting=True)
-            pieces.append(Piece(below, part, version))
+                version = ComputedVersion(stated, 0.0, is_lasting=True)
+            pieces.append(FinerPiece(below, part, version))
         return version_of(pieces)
 
     def read(self, cell: Cell) -> Array:

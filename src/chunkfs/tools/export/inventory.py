@@ -68,7 +68,7 @@ def take_inventory(tree: Tree, top: str) -> Inventory:
         if not (folder.may_hold_datasets or folder.depth) and isinstance(tree.lookup(key_store), FileEntry):
             inventory.last_files[key_store] = tree.read_bytes(key_store)
         if (image := folder.image) and image.is_labels and tree.layout.records_max_id:
-            inventory.labels.setdefault(join(path, "s0" * image.is_pyramid), path)
+            inventory.labels.setdefault(join(path, image.level_paths[0]), path)
     return inventory
 
 

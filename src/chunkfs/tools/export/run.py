@@ -22,7 +22,7 @@ from chunkfs.tools.export import version1
 from chunkfs.tools.export.destination import UNFINISHED, ExportError, claim
 from chunkfs.tools.export.inventory import Inventory, signature_of, take_inventory
 from chunkfs.tools.export.levels import stage_of
-from chunkfs.tools.export.writing import Chunks, Files, Job, Tally, write
+from chunkfs.tools.export.writing import ChunkTask, ExportTally, FileTask, Job, write
 from chunkfs.tools.progress import Progress
 from chunkfs.tools.tasks import open_workers, pack, run
 from chunkfs.tree import Tree, join, tidy
@@ -32,9 +32,9 @@ log = logging.getLogger("chunkfs")
 _FILE_BYTES = 256 << 10  # what a plain file counts for, since asking for its size would cost a request
 
 
-def export(tree: Tree, target: str, top: str, scheduler: str | None) -> Tally:
+def export(tree: Tree, target: str, top: str, scheduler: str | None) -> ExportTally:
     """`tree` was opened with `TreeSpec.export`."""
-    top, tally = tidy(top), Tally()
+    top, tally = tidy(top), ExportTally()
     inventory = take_inventory(tree, top)
     named = [path[len(top) :].lstrip("/") for path in (*inventory.last_files, *_named_last(inventory))]
     root = output_path(tree.spec.sources, target, inventory.folders, named)
@@ -49,7 +49,7 @@ def export(tree: Tree, target: str, top: str, scheduler: str | None) -> Tally:
         if destination.is_resumed:
             _clear_outdated(tree, job, inventory)
 
-        def plan(warn: Callable[[str], None]) -> Iterator[Chunks | Files]:
+        def plan(warn: Callable[[str], None]) -> Iterator[ChunkTask | FileTask]:
             return itertools.chain(
                 _plan_files(job, inventory, workers.task_bytes, warn), _plan_chunks(job, inventory, workers.task_bytes)
             )
@@ -103,7 +103,7 @@ def _warnings(tree: Tree, inventory: Inventory) -> Iterator[str]:
             yield f"{path or tree.name}: {left_out}; --layout precomputed keeps that"
 
 
-def _note_fill_ids(inventory: Inventory, tally: Tally) -> None:
+def _note_fill_ids(inventory: Inventory, tally: ExportTally) -> None:
     """Where the layout declares a fill value, absent chunks hold that id, and nothing has read them."""
     for path, files in inventory.datasets():
         dataset = files.dataset
@@ -111,7 +111,7 @@ def _note_fill_ids(inventory: Inventory, tally: Tally) -> None:
             tally.note_id(path, int(dataset.fill_value))
 
 
-def _confirm(tree: Tree, top: str, before: Inventory, tally: Tally) -> Inventory:
+def _confirm(tree: Tree, top: str, before: Inventory, tally: ExportTally) -> Inventory:
     """What vanished before its turn may have seemed empty. Gives the metadata to write, with the largest ids."""
     tree.refresh()
     after = take_inventory(tree, top)
@@ -164,19 +164,19 @@ def _clear_outdated(tree: Tree, job: Job, inventory: Inventory) -> None:
         _warn(f"the source no longer has data for {lost:,} of the files that an earlier run wrote; they are removed")
 
 
-def _plan_files(job: Job, inventory: Inventory, task_bytes: int, warn: Callable[[str], None]) -> Iterator[Files]:
+def _plan_files(job: Job, inventory: Inventory, task_bytes: int, warn: Callable[[str], None]) -> Iterator[FileTask]:
     for path, folder in inventory.folders.items():
-        for found in () if folder.stored else pack(plain_files(folder, folder.documents), _FILE_BYTES, task_bytes):
+        for found in () if folder.stored else pack(plain_files(folder), _FILE_BYTES, task_bytes):
             if isinstance(found, UnlistableError) and inventory.is_related_store(path):
                 warn(f"{path}: all but its info will be left out: {found}")
                 continue
             if isinstance(found, SourceError):
                 raise found
             paths = [file for file in found if join(path, file) not in inventory.last_files]
-            yield Files(job, path, paths, len(paths) * _FILE_BYTES)
+            yield FileTask(job, path, paths, len(paths) * _FILE_BYTES)
 
 
-def _plan_chunks(job: Job, inventory: Inventory, task_bytes: int) -> Iterator[Chunks]:
+def _plan_chunks(job: Job, inventory: Inventory, task_bytes: int) -> Iterator[ChunkTask]:
     # Channels and fields go into the same tasks, so that their source chunks are decoded once.
     siblings: dict[Hashable, dict[str, StoredFiles]] = {}
     for path, files in sorted(inventory.datasets(), key=lambda each: stage_of(each[1])):
@@ -190,7 +190,7 @@ def _plan_chunks(job: Job, inventory: Inventory, task_bytes: int) -> Iterator[Ch
         for cells in _batches(first, size, task_bytes):
             if isinstance(cells, SourceError):
                 raise cells
-            yield Chunks(job, signatures, cells, len(cells) * size, stage_of(first))
+            yield ChunkTask(job, signatures, cells, len(cells) * size, stage_of(first))
 
 
 def _batches(files: StoredFiles, file_bytes: int, task_bytes: int) -> Iterator[list[Cell] | SourceError]:

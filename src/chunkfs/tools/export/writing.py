@@ -25,14 +25,14 @@ T = TypeVar("T")
 
 
 @dataclass
-class Tally:
+class ExportTally:
     chunks: int = 0
     files: int = 0
     kept: int = 0  # of those chunks and files, how many an earlier run had written
     largest_ids: dict[str, int] = field(default_factory=dict)  # by the path of a level
     labels_seen: Counter[str] = field(default_factory=Counter)  # how many voxels those are the largest of
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "ExportTally") -> None:
         self.chunks += other.chunks
         self.files += other.files
         self.kept += other.kept
@@ -56,7 +56,7 @@ class Job(NamedTuple):
         return join(self.target(path), files.names.path(cell))
 
 
-class Chunks(NamedTuple):
+class ChunkTask(NamedTuple):
     job: Job
     datasets: dict[str, str]  # paths of datasets over the same source chunks, each with its signature
     cells: list[Cell]
@@ -64,7 +64,7 @@ class Chunks(NamedTuple):
     stage: int  # see `stage_of`
 
 
-class Files(NamedTuple):
+class FileTask(NamedTuple):
     job: Job
     folder: str
     paths: list[str]  # from there
@@ -72,9 +72,9 @@ class Files(NamedTuple):
     stage: int = 0
 
 
-def write(tree: Tree, task: Chunks | Files) -> Tally:
-    tally = Tally()
-    if isinstance(task, Files):
+def write(tree: Tree, task: ChunkTask | FileTask) -> ExportTally:
+    tally = ExportTally()
+    if isinstance(task, FileTask):
         for path in task.paths:
             _copy(tree, task, path, tally)
     else:
@@ -83,7 +83,7 @@ def write(tree: Tree, task: Chunks | Files) -> Tally:
     return tally
 
 
-def _copy(tree: Tree, task: Files, path: str, tally: Tally) -> None:
+def _copy(tree: Tree, task: FileTask, path: str, tally: ExportTally) -> None:
     entry, target = listed_file(tree.folder(task.folder), path), task.job.target(join(task.folder, path))
     origin = spell_versions(entry.open().stamp)
     tally.files += 1
@@ -93,7 +93,7 @@ def _copy(tree: Tree, task: Files, path: str, tally: Tally) -> None:
         task.job.destination.write(target, pieces(entry), origin)
 
 
-def _write_chunks(tree: Tree, task: Chunks, path: str, tally: Tally) -> None:
+def _write_chunks(tree: Tree, task: ChunkTask, path: str, tally: ExportTally) -> None:
     job, folder = task.job, tree.folder(path)
     if folder.error:
         raise folder.error.detached()
@@ -121,9 +121,9 @@ def _write_chunks(tree: Tree, task: Chunks, path: str, tally: Tally) -> None:
             places[cell] = target, origins[0]
             is_kept = any(job.destination.holds(target, origin) for origin in origins)
             (kept if is_kept else wanted).append((cell, sources))
-    with _ending(files.stored(wanted, observe)) as stored:
+    with _closing(files.stored(wanted, observe)) as stored:
         for cell, data in stored:
-            with _ending(data):
+            with _closing(data):
                 job.destination.write(places[cell][0], data, places[cell][1])
     for cell, sources in kept if path in job.labels else ():
         for _, voxels in files.chunks_in(cell, sources):
@@ -132,7 +132,9 @@ def _write_chunks(tree: Tree, task: Chunks, path: str, tally: Tally) -> None:
     tally.kept += len(kept)
 
 
-def _write_set(job: Job, path: str, signature: str, files: InterleavedFiles, cells: list[Cell], tally: Tally) -> None:
+def _write_set(
+    job: Job, path: str, signature: str, files: InterleavedFiles, cells: list[Cell], tally: ExportTally
+) -> None:
     sources = files.sources_of_set(cells[0])
     origin = _origin(signature, files, sources)
     origin = origin and digest(origin).hex()  # it may spell out a great many chunks
@@ -150,7 +152,7 @@ def _origin(signature: str, files: StoredFiles, sources: Sources) -> str | None:
 
 
 @contextmanager
-def _ending(items: Iterable[T]) -> Iterator[Iterable[T]]:
+def _closing(items: Iterable[T]) -> Iterator[Iterable[T]]:
     """If a write fails, its traceback keeps a generator alive, and with it memory that other tasks are waiting for."""
     try:
         yield items

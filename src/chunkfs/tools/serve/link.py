@@ -11,9 +11,9 @@ from urllib.parse import quote
 
 from chunkfs.errors import printable
 from chunkfs.images.axes import CHANNEL
-from chunkfs.images.calibration import tidy
+from chunkfs.images.calibration import rounded
 from chunkfs.images.image import Image, ImageLevel
-from chunkfs.tools.placement import data_box, place
+from chunkfs.tools.placement import middle_of, place
 from chunkfs.tools.serve.messages import SITE, quote_path
 from chunkfs.tools.serve.policy import NEUROGLANCER
 from chunkfs.tools.viewer.catalogue import Catalogue
@@ -46,14 +46,14 @@ def neuroglancer_link(tree: Tree, url: str) -> str | None:
         sources = [_n5_source(volume, url) for volume in volumes]
     else:  # Neuroglancer reads no TIFF, and not every Zarr group; the viewer's own volumes always do
         placed = place([volume.image for volume in volumes])
-        sources = [volume_source(url + SITE, volume.path, each) for volume, each in zip(volumes, placed, strict=True)]
+        sources = [volume_source(volume.path, each, url + SITE) for volume, each in zip(volumes, placed, strict=True)]
         state["dimensions"] = {name: size for name, size in dimensions(placed[0]).items() if "'" not in name}
     state["layers"] = list(map(_layer, volumes, sources))
     if tree.spec.view.origin == "zero":  # it would open halfway between the origin and the data's far corner
         level = volumes[0].image.finest
-        sides = zip(level.calibration.axes, *data_box(level), strict=True)
+        middle = zip(level.calibration.axes, middle_of(level.data_box), strict=True)
         of_layers = {CHANNEL} if "dimensions" in state else set()
-        state["position"] = [(start + stop) // 2 + 0.5 for name, start, stop in sides if name not in of_layers]
+        state["position"] = [at + 0.5 for name, at in middle if name not in of_layers]
     return f"{NEUROGLANCER}/#!{quote(json.dumps(state, separators=(',', ':')), safe='/:,')}"
 
 
@@ -103,7 +103,7 @@ def _transform(level: ImageLevel) -> dict[str, Any] | None:
         return None
     rank = len(offset)
     # What Neuroglancer makes of the attributes, so that the matrix counts voxels.
-    sizes = zip(tidy(calibration.scale), calibration.units, strict=True) if calibration.units else [(1, "nm")] * rank
+    sizes = zip(rounded(calibration.scale), calibration.units, strict=True) if calibration.units else [(1, "nm")] * rank
     return {
         "matrix": [[*(int(row == column) for column in range(rank)), int(offset[row])] for row in range(rank)],
         "outputDimensions": dict(zip(calibration.axes, sizes, strict=True)),

@@ -13,7 +13,7 @@ from chunkfs.tools.serve.files import file_response
 from chunkfs.tools.serve.messages import SITE, Request, Response, parse_path
 from chunkfs.tools.serve.policy import NEUROGLANCER
 from chunkfs.tools.viewer.client import CLIENT, client_folder, client_page
-from chunkfs.tools.viewer.library import Library, path_of
+from chunkfs.tools.viewer.image_cache import ImageCache, path_of
 from chunkfs.tools.viewer.page import MOST_EFFORT, STATIC, start_page
 from chunkfs.tools.viewer.scene import scene
 from chunkfs.tree import Tree
@@ -26,10 +26,12 @@ _CONTENT_TYPES = {
     ".wasm": "application/wasm",
 }
 # 'self' lets no file of the source run: those are sent with `nosniff`, and never with the type of a script.
-_FENCE = "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
-_PAGE_POLICY = f"default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; {_FENCE}"
+_COMMON_POLICY = "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+_PAGE_POLICY = (
+    f"default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; {_COMMON_POLICY}"
+)
 # Neuroglancer compiles code of its own, and its user may add layers from any server.
-_CLIENT_POLICY = f"script-src 'self' 'unsafe-eval'; object-src 'none'; {_FENCE}"
+_CLIENT_POLICY = f"script-src 'self' 'unsafe-eval'; object-src 'none'; {_COMMON_POLICY}"
 
 
 class OwnRoutes:
@@ -37,7 +39,7 @@ class OwnRoutes:
 
     def __init__(self, tree: Tree, salt: bytes) -> None:
         self._salt = salt
-        self._library = Library(tree)
+        self._images = ImageCache(tree)
         self._client = client_folder()
 
     def answer(self, request: Request) -> Response | None:
@@ -54,34 +56,29 @@ class OwnRoutes:
             return Response.of_text(HTTPStatus.NOT_FOUND, "there is no such image")
 
     def _by_route(self, request: Request, route: list[str], query: dict[str, str]) -> Response | None:
-        library = self._library
         match route:
             case []:
                 effort = min(parse_index(query.get("effort", "")) or 1, MOST_EFFORT)
-                page = start_page(library.tree, f"http://{request.headers['host']}/", effort)
+                page = start_page(self._images.tree, f"http://{request.headers['host']}/", effort)
                 return self._response(request, page.encode(), _HTML, _PAGE_POLICY)
             case ["view"] if not request.target.endswith(b"/"):
                 return self._response(request, (STATIC / "launch.html").read_bytes(), _HTML, _PAGE_POLICY)
             case ["scene"]:
                 viewer = CLIENT if self._client else f"{NEUROGLANCER}/"
-                found = scene(library, _path(query.get("of", "")), "{site}", is_quick="quick" in query) | {
-                    "viewer": viewer
-                }
+                found = scene(self._images, _path(query.get("of", "")), is_quick="quick" in query) | {"viewer": viewer}
                 return self._response(request, json.dumps(found).encode(), "application/json")
             case ["thumbnail"]:
-                return self._response(request, library.sample(_path(query.get("of", ""))).thumbnail, "image/png")
+                return self._response(request, self._images.sample(_path(query.get("of", ""))).thumbnail, "image/png")
             case ["volumes", key, *steps] if key.startswith("~"):
-                if isinstance(entry := library.file(_path(key), steps), FileEntry):
+                if isinstance(entry := self._images.file(_path(key), steps), FileEntry):
                     return file_response(request, entry, self._salt)
                 return Response.of_text(HTTPStatus.NOT_FOUND, "not found")
             case ["static", name]:
                 return self._asset(request, STATIC / name, _PAGE_POLICY)
             case ["v", "neuroglancer"] if self._client and request.target.endswith(b"/"):
                 return self._response(request, client_page(self._client), _HTML, _CLIENT_POLICY)
-            case ["v", "neuroglancer", name] if self._client:
-                return self._asset(
-                    request, self._client / name, _CLIENT_POLICY
-                )  # a worker obeys its own script's policy
+            case ["v", "neuroglancer", name] if self._client:  # a worker obeys its own script's policy
+                return self._asset(request, self._client / name, _CLIENT_POLICY)
         return None
 
     def _asset(self, request: Request, file: Path, policy: str) -> Response | None:

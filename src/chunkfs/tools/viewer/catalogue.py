@@ -43,7 +43,7 @@ class Catalogue:
                 if image := folder.image:
                     yield Listed(path, image)
                 if folder.may_hold_datasets:
-                    levels = {f"s{index}" for index in range(len(image.levels))} if image else ()
+                    levels = image.level_paths if image else ()
                     names = (child.name for child in folder.children() if child.is_folder is not False)
                     inner = list(itertools.islice((name for name in names if name not in levels), allowance))
                     allowance -= len(inner)

@@ -1,4 +1,4 @@
-"""Images as Neuroglancer's layers. `site` is the address of the viewer's routes, with its final slash."""
+"""Images as Neuroglancer's layers."""
 
 import math
 from typing import Any
@@ -7,16 +7,17 @@ import numpy as np
 
 from chunkfs.errors import printable
 from chunkfs.images.axes import CHANNEL
-from chunkfs.images.calibration import tidy
+from chunkfs.images.calibration import rounded
 from chunkfs.tools.picture import Contrast
 from chunkfs.tools.placement import Placed
 from chunkfs.tools.viewer.channels import is_one_of_several, shown_channels
-from chunkfs.tools.viewer.library import key_of
-from chunkfs.tools.viewer.sample import Sample
+from chunkfs.tools.viewer.image_cache import key_of
+from chunkfs.tools.viewer.sample import ImageSample
 from chunkfs.tools.viewer.volume import axis_names, drawn_type
 
 Json = dict[str, Any]
 
+_SITE = "{site}"  # launch.js replaces it, since only the browser knows the address behind a tunnel or proxy
 _SHADER = """#uicontrol invlerp contrast
 #uicontrol vec3 colour color
 void main() {
@@ -28,13 +29,13 @@ void main() {
 def dimensions(placed: Placed) -> dict[str, tuple[float, str]]:
     """A prime gives each layer a position of its own along that axis."""
     names = [f"{name}'" if name == CHANNEL else name for name in axis_names(placed.image)]
-    return dict(zip(names, zip(tidy(placed.size), placed.units, strict=True), strict=True))
+    return dict(zip(names, zip(rounded(placed.size), placed.units, strict=True), strict=True))
 
 
-def volume_source(site: str, path: str, placed: Placed) -> Json:
-    """Zarr's axes are reversed."""
+def volume_source(path: str, placed: Placed, site: str = _SITE) -> Json:
+    """`site` is the address of the viewer's routes, with its final slash. Zarr's axes are reversed."""
     rank, sizes = len(placed.axes), dimensions(placed)
-    moves = tidy(corner / size for corner, size in zip(placed.corner, placed.size, strict=True))[::-1]
+    moves = rounded(corner / size for corner, size in zip(placed.corner, placed.size, strict=True))[::-1]
     return {
         "url": f"zarr3://{site}volumes/{key_of(path)}/",
         "transform": {
@@ -45,7 +46,7 @@ def volume_source(site: str, path: str, placed: Placed) -> Json:
     }
 
 
-def image_layers(site: str, path: str, name: str, placed: Placed, sample: Sample | None, opacity: float) -> list[Json]:
+def image_layers(path: str, name: str, placed: Placed, sample: ImageSample | None, opacity: float) -> list[Json]:
     """One for each channel."""
     layers, channels = [], shown_channels(placed.image)
     for channel, contrast in zip(channels, sample.contrasts if sample else [None] * len(channels), strict=True):
@@ -55,7 +56,7 @@ def image_layers(site: str, path: str, name: str, placed: Placed, sample: Sample
         layer: Json = {
             "type": "image",
             "name": printable(f"{name} {channel.name}".strip()),
-            "source": [volume_source(site, path, placed)],
+            "source": [volume_source(path, placed)],
             "shader": _SHADER,
             "shaderControls": controls,
             "tab": "rendering",
@@ -67,12 +68,12 @@ def image_layers(site: str, path: str, name: str, placed: Placed, sample: Sample
     return layers
 
 
-def labels_layer(site: str, path: str, name: str, placed: Placed, selected: list[int]) -> Json:
+def labels_layer(path: str, name: str, placed: Placed, selected: list[int]) -> Json:
     """Neuroglancer draws the meshes only of labels that are selected, and then by default hides the others."""
     image = placed.image
-    sources = [volume_source(site, path, placed)]
+    sources = [volume_source(path, placed)]
     for related in image.related:
-        source = {"url": f"precomputed://{site}volumes/{key_of(path)}/{related.kind}/"}
+        source = {"url": f"precomputed://{_SITE}volumes/{key_of(path)}/{related.kind}/"}
         sources.append(source if related.kind == "segment_properties" else source | _as_recalibrated(placed))
     layer = {
         "type": "segmentation",

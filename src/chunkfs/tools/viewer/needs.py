@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from chunkfs.images.blocks import suits_a_viewer
 from chunkfs.images.image import Image
-from chunkfs.tools.placement import data_box
 from chunkfs.tools.slices import MOST_BYTES, bytes_to_decode, longest_side
 from chunkfs.tools.viewer.catalogue import Catalogue, title_of
 from chunkfs.tools.viewer.scene import MOST_IMAGES
@@ -37,7 +36,7 @@ def needs(tree: Tree) -> Iterator[Need]:
 def _has_overview(image: Image) -> bool:
     coarsest = image.levels[-1]
     is_small = longest_side(coarsest) <= _LONGEST_OVERVIEW
-    return is_small and bytes_to_decode(coarsest, data_box(coarsest).shape) <= MOST_BYTES
+    return is_small and bytes_to_decode(coarsest, coarsest.data_box.shape) <= MOST_BYTES
 
 
 def _awkward_chunks(image: Image) -> Iterator[str]:

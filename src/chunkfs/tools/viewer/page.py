@@ -14,7 +14,7 @@ from chunkfs.images.image import Image
 from chunkfs.tools.placement import is_measured
 from chunkfs.tools.viewer.catalogue import Catalogue, place_along, title_of
 from chunkfs.tools.viewer.channels import is_one_of_several, shown_channels
-from chunkfs.tools.viewer.library import key_of
+from chunkfs.tools.viewer.image_cache import key_of
 from chunkfs.tree import Tree
 
 STATIC = Path(__file__).parent / "static"

@@ -13,7 +13,6 @@ from chunkfs.images.axes import CHANNEL
 from chunkfs.images.image import Image, ImageLevel
 from chunkfs.tools import figure, picture
 from chunkfs.tools import slices as slicing
-from chunkfs.tools.placement import data_box
 from chunkfs.tools.slices import Slices
 from chunkfs.tools.viewer.channels import contrast, shown_channels
 from chunkfs.tools.viewer.volume import stored_base, usable_levels
@@ -24,7 +23,7 @@ _MOST_IDS = 64
 
 
 @dataclass(frozen=True)
-class Sample:
+class ImageSample:
     level: int  # the number of that in which the others count
     point: Vector
     focus: Box  # what the first picture should show
@@ -39,7 +38,7 @@ class Sample:
         return len(self.thumbnail) + 4096
 
 
-def take_sample(image: Image) -> Sample:
+def take_sample(image: Image) -> ImageSample:
     channels, levels = shown_channels(image), list(usable_levels(image).values())
     if not levels:
         raise SourceError("holds no voxels")
@@ -57,7 +56,7 @@ def take_sample(image: Image) -> Sample:
     else:
         painted = map(picture.paint, tops, [each or (0, 1) for each in contrasts], [each.colour for each in channels])
         pixels = np.sum(list(painted), axis=0).clip(0, 255).astype(np.uint8)
-    return Sample(
+    return ImageSample(
         level=next(at for at, level in enumerate(image.levels) if level is slices.level),
         point=slices.point,
         focus=_focus(slices, levels[-1]),
@@ -72,7 +71,7 @@ def take_sample(image: Image) -> Sample:
 def bytes_below_overview(image: Image) -> int:
     """What must be decoded before the coarsest level can be shown, if that is computed."""
     base = stored_base(image)
-    return 0 if base is image.levels[-1] else data_box(base).size * base.dataset.dtype.itemsize
+    return 0 if base is image.levels[-1] else base.data_box.size * base.dataset.dtype.itemsize
 
 
 def _of_channel(slices: Slices, channel: int | None) -> list[NDArray[Any]]:
@@ -90,7 +89,7 @@ def _fitted(slices: Slices, plane: NDArray[Any]) -> NDArray[Any]:
 
 def _focus(slices: Slices, coarsest: ImageLevel) -> Box:
     """An island of data if that is all there is, or else the whole volume if a viewer can afford it."""
-    whole, window, filled = data_box(slices.level), slices.window, slicing.content(slices)
+    whole, window, filled = slices.level.data_box, slices.window, slicing.content(slices)
     lengths = slicing.voxel_lengths(slices.level)
 
     def extent(box: Box) -> float:
@@ -107,7 +106,7 @@ def _focus(slices: Slices, coarsest: ImageLevel) -> Box:
         ]
         start = tuple(at - by for at, by in zip(filled.start, margins, strict=True))
         return Box(start, tuple(at + by for at, by in zip(filled.stop, margins, strict=True))).intersect(whole)
-    is_affordable = slicing.bytes_to_decode(coarsest, data_box(coarsest).shape) <= slicing.MOST_BYTES
+    is_affordable = slicing.bytes_to_decode(coarsest, coarsest.data_box.shape) <= slicing.MOST_BYTES
     return whole if is_affordable else window
 
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from chunkfs.errors import AbandonedError, ChunkfsError, printable
 from chunkfs.images.axes import CHANNEL, TIME
-from chunkfs.images.calibration import tidy
-from chunkfs.tools.placement import Placed, data_box, place, space_axes
+from chunkfs.images.calibration import rounded
+from chunkfs.tools.placement import Placed, middle_of, place, space_axes
 from chunkfs.tools.viewer.catalogue import Catalogue, Listed, place_along, title_of
 from chunkfs.tools.viewer.channels import is_one_of_several
+from chunkfs.tools.viewer.image_cache import ImageCache, key_of
 from chunkfs.tools.viewer.layers import Json, dimensions, image_layers, labels_layer
-from chunkfs.tools.viewer.library import Library, key_of
-from chunkfs.tools.viewer.sample import Sample, bytes_below_overview
+from chunkfs.tools.viewer.sample import ImageSample, bytes_below_overview
 from chunkfs.tools.viewer.volume import QUICK, usable_levels
 
 MOST_IMAGES = 16
@@ -28,20 +28,19 @@ Span = dict[str, tuple[float, float]]
 class _Member(NamedTuple):
     path: str
     placed: Placed
-    sample: Sample | None
+    sample: ImageSample | None
     is_quick: bool  # shown without the computed levels that take long
 
     @property
     def bounds(self) -> Span:
-        return self.placed.span(self.placed.image.finest, data_box(self.placed.image.finest))
+        return self.placed.span(self.placed.image.finest, self.placed.image.finest.data_box)
 
     @property
     def point(self) -> dict[str, float]:
         image = self.placed.image
         if self.sample:
             return self.placed.position(image.levels[self.sample.level], [at + 0.5 for at in self.sample.point])
-        middle = [(start + stop) // 2 + 0.5 for start, stop in zip(*data_box(image.finest), strict=True)]
-        return self.placed.position(image.finest, middle)
+        return self.placed.position(image.finest, [at + 0.5 for at in middle_of(image.finest.data_box)])
 
     @property
     def focus(self) -> Span | None:
@@ -59,34 +58,34 @@ class _Member(NamedTuple):
         return [f"s{len(image.levels) - 1}/c/{'/'.join(map(str, reversed(cell)))}" for cell in cells]
 
 
-def scene(library: Library, top: str, site: str, *, is_quick: bool = False) -> Json:
+def scene(cache: ImageCache, top: str, *, is_quick: bool = False) -> Json:
     """Of the images at and below `top`.
 
     `extent` has the sides, in the finest voxels, of the box to show. `overview` lists the chunks to wait for first.
     """
-    listed, problems = _chosen(Catalogue(library.tree, top))
+    listed, problems = _chosen(Catalogue(cache.tree, top))
     if not listed:
         return {"problems": list(map(printable, problems or ["There is no image to show here."]))}
     # Neuroglancer draws in this order, and a plain image would hide what is under it.
     listed.sort(key=lambda each: (each.image.may_be_labels, is_one_of_several(each.image)))
 
-    def sample(each: Listed) -> Sample | None:
+    def sample(each: Listed) -> ImageSample | None:
         try:
-            return library.sample(each.path)
+            return cache.sample(each.path)
         except AbandonedError:
             raise
         except ChunkfsError as error:
-            library.tree.report(error)
+            cache.tree.report(error)
             problems.append(str(error))
             return None
 
     paths, images = zip(*listed, strict=True)
-    most_bytes = math.inf if library.tree.spec.access.disk_cache else _MOST_BYTES_BELOW_OVERVIEW
+    most_bytes = math.inf if cache.tree.spec.access.disk_cache else _MOST_BYTES_BELOW_OVERVIEW
     are_quick = [bytes_below_overview(image) > (_SLOW_BYTES if is_quick else most_bytes) for image in images]
-    members = list(map(_Member, paths, place(images), library.tree.map(sample, listed), are_quick))
-    layers = [layer for count in range(len(members)) for layer in _layers(library, site, members, count, problems)]
+    members = list(map(_Member, paths, place(images), cache.tree.map(sample, listed), are_quick))
+    layers = [layer for count in range(len(members)) for layer in _layers(cache, members, count, problems)]
     state, extent = _navigation(members)
-    state |= {"title": printable(title_of(library.tree, top)), "layers": layers, "layout": _layout(members)}
+    state |= {"title": printable(title_of(cache.tree, top)), "layers": layers, "layout": _layout(members)}
     for layer in layers:
         if any(source["url"].endswith("/segment_properties/") for source in layer["source"]):
             state.setdefault("selectedLayer", {"layer": layer["name"], "visible": True})
@@ -94,15 +93,15 @@ def scene(library: Library, top: str, site: str, *, is_quick: bool = False) -> J
     return {"state": state, "extent": extent, "overview": overview, "problems": list(map(printable, problems))}
 
 
-def _layers(library: Library, site: str, members: list[_Member], count: int, problems: list[str]) -> list[Json]:
+def _layers(cache: ImageCache, members: list[_Member], count: int, problems: list[str]) -> list[Json]:
     """Of one member. Those before it are drawn under it."""
     path, placed, sample, is_quick = member = members[count]
-    name = title_of(library.tree, path) if path or len(members) == 1 else title_of(library.tree).partition(", ")[0]
+    name = title_of(cache.tree, path) if path or len(members) == 1 else title_of(cache.tree).partition(", ")[0]
     if placed.image.may_be_labels and placed.image.finest.dataset.dtype.kind != "f":
-        layers = [labels_layer(site, path, name, placed, _selected(library, member, problems))]
+        layers = [labels_layer(path, name, placed, _selected(cache, member, problems))]
     else:
         covers = any(_overlap(member.bounds, other.bounds) for other in members[:count])
-        layers = image_layers(site, path, name, placed, sample, 0.5 if covers else 1)
+        layers = image_layers(path, name, placed, sample, 0.5 if covers else 1)
     for layer in layers if is_quick else ():
         layer["source"][0]["url"] += f"{QUICK}/"
     return layers
@@ -128,18 +127,18 @@ def _is_first_in_time(listed: Listed) -> bool:
     return TIME in listed.image.finest.calibration.axes or place_along(listed.image, TIME)[0] == 0
 
 
-def _selected(library: Library, member: _Member, problems: list[str]) -> list[int]:
+def _selected(cache: ImageCache, member: _Member, problems: list[str]) -> list[int]:
     """The largest labels in view that have a mesh or a skeleton."""
     stores = []
     for related in member.placed.image.related:
         try:
-            if (store := library.related(member.path, related.kind)) and related.kind != "segment_properties":
+            if (store := cache.related(member.path, related.kind)) and related.kind != "segment_properties":
                 stores.append(store)
         except ChunkfsError as error:
-            library.tree.report(error)
+            cache.tree.report(error)
             problems.append(str(error))
     ids = member.sample.ids if member.sample and stores else []
-    are_held = library.tree.map(lambda label: any(store.holds(label) for store in stores), ids)
+    are_held = cache.tree.map(lambda label: any(store.holds(label) for store in stores), ids)
     return list(itertools.islice(itertools.compress(ids, are_held), _MOST_SELECTED))
 
 
@@ -168,7 +167,7 @@ def _navigation(members: list[_Member]) -> tuple[Json, list[float]]:
     state = {
         "dimensions": axes,
         "displayDimensions": shown,
-        "position": tidy(position),
+        "position": rounded(position),
         "crossSectionBackgroundColor": "#1e222a",
         "showSlices": False,
         "showAxisLines": False,

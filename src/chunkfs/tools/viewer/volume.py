@@ -1,30 +1,20 @@
-"""An image as Neuroglancer reads it, whatever the tree's layout: OME-Zarr in a type that it can draw, with its meshes.
+"""An image as Neuroglancer reads it, whatever the tree's layout: OME-Zarr in a type that it can draw.
 
 Lengths count voxels of the finest level. A layer's transform then says where the image lies among the others.
 """
 
-import json
 import math
 import re
-from collections.abc import Sequence
-from contextlib import closing
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from chunkfs.codecs import Bytes
-from chunkfs.codecs.writing import Compression
-from chunkfs.errors import blame
-from chunkfs.formats.metadata import parse_json
-from chunkfs.formats.nodes import Blob, Related
-from chunkfs.grid import Cell
-from chunkfs.images.calibration import tidy
+from chunkfs.images.calibration import rounded
 from chunkfs.images.image import Image, ImageLevel
-from chunkfs.layouts.chunks import CellFolder, raw_bytes
-from chunkfs.layouts.entries import Entry, FileEntry, FilesFolder, FixedFolder, FolderEntry, PlainFile
-from chunkfs.layouts.zarr.chunks import Chunks
-from chunkfs.limits import MAX_INDEX_BYTES, check_size
+from chunkfs.layouts.entries import Entry, FixedFolder, FolderEntry
+from chunkfs.layouts.zarr.cast import as_files, cast_array
+from chunkfs.layouts.zarr.ome import namespaced
+from chunkfs.layouts.zarr.versions import Zarr3
 from chunkfs.tools.placement import factors, offsets
 
 QUICK = "quick"
@@ -32,7 +22,6 @@ METADATA = ("zarr.json", "info")
 
 _QUICK_BYTES = 32 << 20
 _DRAWABLE = ("uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "float32")
-_TYPES_WITHOUT_INFO = {"mesh": "neuroglancer_legacy_mesh", "skeletons": "neuroglancer_skeletons"}
 
 
 def usable_levels(image: Image) -> dict[int, ImageLevel]:
@@ -93,81 +82,10 @@ def _entries(image: Image, levels: dict[int, ImageLevel]) -> dict[str, Entry]:
         scale = factors(image, level)
         centre = [offset + size / 2 for offset, size in zip(offsets(image, level), scale, strict=True)]
         steps = [
-            {"type": "scale", "scale": tidy(scale[::-1])},
-            {"type": "translation", "translation": tidy(centre[::-1])},
+            {"type": "scale", "scale": rounded(scale[::-1])},
+            {"type": "translation", "translation": rounded(centre[::-1])},
         ]
         datasets.append({"path": f"s{at}", "coordinateTransformations": steps})
     axes = [{"name": name} for name in axis_names(image)[::-1]]
-    ome = {"version": "0.5", "multiscales": [{"axes": axes, "datasets": datasets}]}
-    group = _json_file({"zarr_format": 3, "node_type": "group", "attributes": {"ome": ome}})
-    arrays = {f"s{at}": _array(level, drawn_type(image)) for at, level in levels.items()}
-    return {"zarr.json": group, **arrays}
-
-
-class RelatedFolder(FilesFolder):
-    """Meshes, skeletons or segment properties, with an `info` by which Neuroglancer can open them on their own."""
-
-    def __init__(self, related: Related) -> None:
-        super().__init__(related.open())
-        self._related = related
-
-    def child(self, name: str) -> Entry | None:
-        entry = super().child(name)
-        if name != "info" or self._related.kind not in _TYPES_WITHOUT_INFO:
-            return entry
-        info = {"@type": _TYPES_WITHOUT_INFO[self._related.kind]}
-        if isinstance(entry, FileEntry):
-            with blame(f"{self._related.name}/info"), closing(entry.open()) as content:
-                check_size("the file", entry.size, MAX_INDEX_BYTES)
-                info |= parse_json(b"".join(content.read(0, entry.size)))
-        # Properties that lie outside this folder are not served, and would keep the whole store from opening.
-        if descend(self, f"{info.get('segment_properties')}/info".split("/")) is None:
-            info.pop("segment_properties", None)
-        return _json_file(info)
-
-    def holds(self, label: int) -> bool:
-        return any(isinstance(self.child(f"{label}{ending}"), FileEntry) for ending in (":0", ".index", ""))
-
-
-def descend(folder: FolderEntry, steps: Sequence[str]) -> Entry | None:
-    entry: Entry | None = folder
-    for step in filter(None, steps):
-        entry = entry.child(step) if isinstance(entry, FolderEntry) and step not in (".", "..") else None
-    return entry
-
-
-class _DrawnChunks(Chunks):
-    def __init__(self, level: ImageLevel, dtype: np.dtype[Any]) -> None:
-        super().__init__(level, (), Compression.of("raw", None))
-        self._dtype = dtype
-
-    def size(self, cell: Cell) -> int:
-        return math.prod(self.dataset.chunk_shape) * self._dtype.itemsize
-
-    def parts(self, cell: Cell, voxels: NDArray[Any]) -> Sequence[Bytes]:
-        (padded,) = super().parts(cell, voxels)
-        with np.errstate(over="ignore"):
-            return (raw_bytes(np.frombuffer(padded, self.dataset.dtype).astype(self._dtype, copy=False)),)
-
-
-def _array(level: ImageLevel, dtype: np.dtype[Any]) -> FolderEntry:
-    dataset = level.dataset
-    with np.errstate(over="ignore"):
-        fill = dataset.fill_value.astype(dtype).item()
-    array = {
-        "zarr_format": 3,
-        "node_type": "array",
-        "shape": dataset.shape[::-1],
-        "data_type": dtype.name,
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": dataset.chunk_shape[::-1]}},
-        "chunk_key_encoding": {"name": "default"},
-        "fill_value": fill if math.isfinite(fill) else json.dumps(fill),
-        "codecs": [{"name": "bytes", "configuration": {"endian": "big" if dtype.str[0] == ">" else "little"}}],
-    }
-    return FixedFolder(
-        {"zarr.json": _json_file(array), "c": CellFolder(_DrawnChunks(level, dtype))}, level.stored.mtime
-    )
-
-
-def _json_file(document: object) -> FileEntry:
-    return PlainFile(Blob.of_bytes(json.dumps(document).encode(), 0.0))
+    group = Zarr3().group(namespaced({"multiscales": [{"axes": axes, "datasets": datasets}]}, Zarr3.ome))
+    return {**as_files(group), **{f"s{at}": cast_array(level, drawn_type(image)) for at, level in levels.items()}}

@@ -10,14 +10,16 @@ from chunkfs.cache import Cache
 from chunkfs.errors import SourceChangedError
 from chunkfs.images.image import Image
 from chunkfs.layouts.entries import Entry
-from chunkfs.tools.viewer.sample import Sample, take_sample
-from chunkfs.tools.viewer.volume import METADATA, QUICK, RelatedFolder, descend, open_volume
+from chunkfs.tools.contents import descend
+from chunkfs.tools.viewer.related import RelatedFolder
+from chunkfs.tools.viewer.sample import ImageSample, take_sample
+from chunkfs.tools.viewer.volume import METADATA, QUICK, open_volume
 from chunkfs.tree import Tree, join
 
 T = TypeVar("T")
 
 
-class Library:
+class ImageCache:
     """Thread-safe. Images are named by their paths in the tree. FileNotFoundError says that there is none."""
 
     def __init__(self, tree: Tree) -> None:
@@ -32,7 +34,7 @@ class Library:
             raise FileNotFoundError(path)
         return folder.image
 
-    def sample(self, path: str) -> Sample:
+    def sample(self, path: str) -> ImageSample:
         return self._kept(path, "sample", take_sample)
 
     def related(self, path: str, kind: str) -> RelatedFolder | None:

@@ -1,17 +1,13 @@
 """What a user can ask for, checked as far as it can be without the source. Light to import: `--help` needs it."""
 
-import math
-import operator
 import os
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Literal, NamedTuple, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self
 
 from chunkfs.addresses import normalise_source
 from chunkfs.errors import OptionError
-
-T = TypeVar("T")
+from chunkfs.options import values
 
 ORIGINS = ("data", "zero")
 CHANNELS = ("split", "axis")
@@ -19,24 +15,18 @@ DOWNSAMPLINGS = ("mean", "mode", "nearest")
 DIALECTS = ("all", "n5-viewer", "bigcat", "cosem")
 
 
-class LayoutName(NamedTuple):
+class KnownLayout(NamedTuple):
     package: str  # in chunkfs.layouts
     endings: tuple[str, ...]  # of a folder's name, which suggest it; the first is the usual one
 
 
 LAYOUTS = {
-    "n5": LayoutName("n5", (".n5",)),
-    "zarr3": LayoutName("zarr", (".ome.zarr", ".zarr")),
-    "zarr2": LayoutName("zarr", (".ome.zarr", ".zarr")),
-    "precomputed": LayoutName("precomputed", (".precomputed",)),
-    "tiff": LayoutName("tiff", (".tiffs", ".tif", ".tiff")),
+    "n5": KnownLayout("n5", (".n5",)),
+    "zarr3": KnownLayout("zarr", (".ome.zarr", ".zarr")),
+    "zarr2": KnownLayout("zarr", (".ome.zarr", ".zarr")),
+    "precomputed": KnownLayout("precomputed", (".precomputed",)),
+    "tiff": KnownLayout("tiff", (".tiffs", ".tif", ".tiff")),
 }
-
-_MOST_LEVELS = 32
-_MOST_THREADS = 4096
-_MOST_SECONDS = 1_000_000  # well below what a socket or a lock refuses to wait for
-
-Range = tuple[int | None, int | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +36,7 @@ class ViewOptions:
     layout: str = "n5"
     block_size: tuple[int, ...] | Literal["auto"] | None = None
     origin: str = "data"
-    crop: tuple[Range, ...] | None = None
+    crop: tuple[values.Range, ...] | None = None
     channels: str | None = None  # by default, as suits the layout
     dialect: str = "all"
     resolution: tuple[float, ...] | None = None
@@ -58,13 +48,15 @@ class ViewOptions:
     downsample: str | None = None  # by default, as suits the image
 
     def __post_init__(self) -> None:
-        _parse(self, "block_size", _or_auto(_sizes), "auto, N or X,Y,Z, in whole numbers above 0")
-        _parse(self, "levels", _or_auto(_level_count), f"auto or a whole number from 1 to {_MOST_LEVELS}")
-        _parse(self, "crop", lambda value: _each(value, _range), "x0:x1,y0:y1,z0:z1, in whole numbers")
-        _parse(self, "resolution", lambda value: _each(value, _length), "X,Y,Z, in numbers above 0")
-        _parse(self, "max_id", _label, "a whole number from 0 to 2^64 - 1")
-        _parse(self, "unit", _text, "a length such as nm")
-        _parse(self, "dtype", _dtype_name, "a NumPy type such as float32")
+        _parse(self, "block_size", values.or_auto(values.sizes), "auto, N or X,Y,Z, in whole numbers above 0")
+        _parse(
+            self, "levels", values.or_auto(values.level_count), f"auto or a whole number from 1 to {values.MOST_LEVELS}"
+        )
+        _parse(self, "crop", values.ranges, "x0:x1,y0:y1,z0:z1, in whole numbers")
+        _parse(self, "resolution", values.lengths, "X,Y,Z, in numbers above 0")
+        _parse(self, "max_id", values.label, "a whole number from 0 to 2^64 - 1")
+        _parse(self, "unit", values.text, "a length such as nm")
+        _parse(self, "dtype", values.dtype_name, "a NumPy type such as float32")
         if self.labels is not None:
             object.__setattr__(self, "labels", parse_switch("labels", self.labels))
         choices_of = {"layout": tuple(LAYOUTS), "origin": ORIGINS, "channels": CHANNELS, "dialect": DIALECTS}
@@ -99,17 +91,15 @@ class AccessOptions:
     mountpoint: str | None = None
 
     def __post_init__(self) -> None:
-        _parse(self, "cache_size", _byte_count, "a size such as 64M or 2G")
-        _parse(
-            self, "disk_cache", lambda value: os.path.abspath(os.path.expanduser(_require(value, value))), "a folder"
-        )
-        _parse(self, "disk_cache_size", _byte_count, "a size such as 500M or 20G")
-        _parse(self, "ttl", _seconds, "a number of seconds, 0 or more")
-        _parse(self, "threads", _thread_count, f"a whole number from 1 to {_MOST_THREADS}")
-        _parse(self, "endpoint", _text, "a URL")
+        _parse(self, "cache_size", values.byte_count, "a size such as 64M or 2G")
+        _parse(self, "disk_cache", values.folder, "a folder")
+        _parse(self, "disk_cache_size", values.byte_count, "a size such as 500M or 20G")
+        _parse(self, "ttl", values.seconds, "a number of seconds, 0 or more")
+        _parse(self, "threads", values.thread_count, f"a whole number from 1 to {values.MOST_THREADS}")
+        _parse(self, "endpoint", values.text, "a URL")
         for name in ("prefetch", "all_formats", "allow_outside", "signed", "requester_pays", "forbidden_is_absent"):
             object.__setattr__(self, name, parse_switch(name, getattr(self, name)))
-        _parse(self, "timeout", _wait, f"a number of seconds above 0 and up to {_MOST_SECONDS}")
+        _parse(self, "timeout", values.timeout, f"a number of seconds above 0 and up to {values.MOST_SECONDS}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,7 +111,7 @@ class ExportOptions:
     shard_size: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
-        _parse(self, "shard_size", _sizes, "N or X,Y,Z, in whole numbers above 0")
+        _parse(self, "shard_size", values.sizes, "N or X,Y,Z, in whole numbers above 0")
 
 
 @dataclass(frozen=True)
@@ -181,90 +171,3 @@ def _parse(options: object, name: str, parse: Callable[[Any], object], expected:
             object.__setattr__(options, name, parse(value))
         except (TypeError, ValueError, OverflowError):
             raise OptionError(f"--{name.replace('_', '-')} must be {expected}, not {value!r}") from None
-
-
-def _each(value: Any, parse: Callable[[Any], T]) -> tuple[T, ...]:
-    items = (
-        re.split("[,xX\N{MULTIPLICATION SIGN}]", value)
-        if isinstance(value, str)
-        else value
-        if isinstance(value, Iterable)
-        else [value]
-    )
-    parsed = tuple(map(parse, items))
-    return _require(parsed, bool(parsed))
-
-
-def _require(value: T, holds: bool) -> T:
-    if not holds:
-        raise ValueError(value)
-    return value
-
-
-def _whole(value: Any) -> int:
-    return int(value) if isinstance(value, str) else operator.index(value)
-
-
-def _positive(value: Any) -> int:
-    return _require(_whole(value), _whole(value) > 0)
-
-
-def _sizes(value: Any) -> tuple[int, ...]:
-    return _each(value, _positive)
-
-
-def _or_auto(parse: Callable[[Any], object]) -> Callable[[Any], object]:
-    return lambda value: "auto" if isinstance(value, str) and value.strip().lower() == "auto" else parse(value)
-
-
-def _level_count(value: Any) -> int:
-    return _require(_positive(value), _whole(value) <= _MOST_LEVELS)
-
-
-def _thread_count(value: Any) -> int:
-    return _require(_positive(value), _whole(value) <= _MOST_THREADS)
-
-
-def _label(value: Any) -> int:
-    return _require(_whole(value), 0 <= _whole(value) < 1 << 64)
-
-
-def _length(value: Any) -> float:
-    return _require(float(value), 0 < float(value) < math.inf)
-
-
-def _wait(value: Any) -> float:
-    return _require(_length(value), float(value) <= _MOST_SECONDS)
-
-
-def _seconds(value: Any) -> float:
-    return _require(float(value), 0 <= float(value) < math.inf)
-
-
-def _range(value: Any) -> Range:
-    if isinstance(value, slice):
-        value = _require((value.start, value.stop), value.step in (None, 1))
-    start, stop = [end.strip() or None for end in value.split(":")] if isinstance(value, str) else value
-    return None if start is None else _whole(start), None if stop is None else _whole(stop)
-
-
-def _byte_count(value: Any) -> int:
-    if not isinstance(value, str):
-        return _require(_whole(value), _whole(value) >= 0)
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)(?:i?b)?", value.strip().lower())
-    if match is None:
-        raise ValueError(value)
-    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
-
-
-def _dtype_name(value: Any) -> str:
-    """The view checks a name: importing NumPy here would slow the command, and start threads that take its signals."""
-    if isinstance(value, str):
-        return value
-    import numpy as np
-
-    return _require(str(np.dtype(value).str), np.dtype(value).names is None)
-
-
-def _text(value: Any) -> str:
-    return str(_require(value, isinstance(value, str)))

@@ -1,0 +1,113 @@
+"""Reading one option's value, from Python or as the command line spells it.
+
+A bad one raises TypeError, ValueError or OverflowError, and the caller names the option.
+"""
+
+import math
+import operator
+import os
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+MOST_LEVELS = 32
+MOST_THREADS = 4096
+MOST_SECONDS = 1_000_000  # well below what a socket or a lock refuses to wait for
+
+Range = tuple[int | None, int | None]
+
+
+def ranges(value: Any) -> tuple[Range, ...]:
+    return _each(value, _range)
+
+
+def lengths(value: Any) -> tuple[float, ...]:
+    return _each(value, _length)
+
+
+def folder(value: Any) -> str:
+    return os.path.abspath(os.path.expanduser(os.fsdecode(_require(value, value))))
+
+
+def sizes(value: Any) -> tuple[int, ...]:
+    return _each(value, _positive)
+
+
+def or_auto(parse: Callable[[Any], object]) -> Callable[[Any], object]:
+    return lambda value: "auto" if isinstance(value, str) and value.strip().lower() == "auto" else parse(value)
+
+
+def level_count(value: Any) -> int:
+    return _require(_positive(value), _whole(value) <= MOST_LEVELS)
+
+
+def thread_count(value: Any) -> int:
+    return _require(_positive(value), _whole(value) <= MOST_THREADS)
+
+
+def label(value: Any) -> int:
+    return _require(_whole(value), 0 <= _whole(value) < 1 << 64)
+
+
+def timeout(value: Any) -> float:
+    return _require(_length(value), float(value) <= MOST_SECONDS)
+
+
+def seconds(value: Any) -> float:
+    return _require(float(value), 0 <= float(value) < math.inf)
+
+
+def byte_count(value: Any) -> int:
+    if not isinstance(value, str):
+        return _require(_whole(value), _whole(value) >= 0)
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)(?:i?b)?", value.strip().lower())
+    if match is None:
+        raise ValueError(value)
+    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+
+
+def dtype_name(value: Any) -> str:
+    """The view checks a name: importing NumPy here would slow the command, and start threads that take its signals."""
+    if isinstance(value, str):
+        return value
+    import numpy as np
+
+    return _require(str(np.dtype(value).str), np.dtype(value).names is None)
+
+
+def text(value: Any) -> str:
+    return str(_require(value, isinstance(value, str)))
+
+
+def _each(value: Any, parse: Callable[[Any], T]) -> tuple[T, ...]:
+    if isinstance(value, str):
+        value = re.split("[,xX\N{MULTIPLICATION SIGN}]", value)
+    parsed = tuple(map(parse, value if isinstance(value, Iterable) else [value]))
+    return _require(parsed, bool(parsed))
+
+
+def _require(value: T, holds: bool) -> T:
+    if not holds:
+        raise ValueError(value)
+    return value
+
+
+def _whole(value: Any) -> int:
+    return int(value) if isinstance(value, str) else operator.index(value)
+
+
+def _positive(value: Any) -> int:
+    return _require(_whole(value), _whole(value) > 0)
+
+
+def _length(value: Any) -> float:
+    return _require(float(value), 0 < float(value) < math.inf)
+
+
+def _range(value: Any) -> Range:
+    if isinstance(value, slice):
+        value = _require((value.start, value.stop), value.step in (None, 1))
+    start, stop = [end.strip() or None for end in value.split(":")] if isinstance(value, str) else value
+    return None if start is None else _whole(start), None if stop is None else _whole(stop)
