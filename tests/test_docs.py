@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.mounts import CHUNKFS, chunkfs_command
+from support.mounts import CHUNKFS, unmount
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -43,7 +43,7 @@ def test_the_readme_shows_what_its_commands_print(tmp_path):
     try:
         printed = subprocess.check_output(["sh", "-ec", script], cwd=ROOT, env=environment, text=True, timeout=60)
     finally:
-        chunkfs_command("unmount", "--lazy", tmp_path / "tissue.n5", check=False)
+        unmount(tmp_path / "tissue.n5")
     assert printed.split() == " ".join(line for line in lines if not line.startswith("$ ")).split()
 
 

@@ -18,7 +18,16 @@ import pytest
 import chunkfs
 from chunkfs.cli.fstab import split_options
 from support.commands import invoke
-from support.mounts import CHUNKFS, chunkfs_command, errno_of_reading, eventually, has_exited, is_mounted, status_of
+from support.mounts import (
+    CHUNKFS,
+    chunkfs_command,
+    errno_of_reading,
+    eventually,
+    has_exited,
+    is_mounted,
+    status_of,
+    unmount,
+)
 from support.n5 import write_n5
 from support.readers import read_n5
 from support.voxels import noise
@@ -37,7 +46,7 @@ def source(tmp_path, monkeypatch):
 @pytest.fixture
 def place(tmp_path):
     yield tmp_path / "mnt"
-    chunkfs_command("unmount", "--lazy", tmp_path / "mnt", check=False)
+    unmount(tmp_path / "mnt")
 
 
 def shell(script, *arguments, unshare=False):

@@ -13,7 +13,7 @@ import pytest
 import z5py
 
 from support.commands import files_in
-from support.mounts import CHUNKFS, chunkfs_command, errno_of_reading, is_mounted
+from support.mounts import CHUNKFS, errno_of_reading, is_mounted, unmount
 from support.n5 import set_attributes, write_n5
 from support.readers import read_n5
 from support.voxels import noise
@@ -44,7 +44,7 @@ def run(tmp_path, source):
 
     yield run
     subprocess.run(["fusermount3", "-uz", tmp_path / "em.n5"], capture_output=True, timeout=60)
-    chunkfs_command("unmount", "--lazy", tmp_path / "em-input.n5", check=False)
+    unmount(tmp_path / "em-input.n5")
 
 
 def test_writes_last_and_leave_the_source_untouched(run, source, tmp_path):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from support.mounts import chunkfs_command, eventually, is_mounted
+from support.mounts import eventually, is_mounted, unmount
 from support.n5 import write_n5
 from support.voxels import noise
 
@@ -36,5 +36,5 @@ def test_paths_are_forgotten_without_disturbing_those_in_use(tmp_path, libfuse):
             os.close(folder)
             assert [(root / f"em/0/{index}").read_bytes()[-1] for index in range(300)] == array[0].tolist()
         finally:
-            chunkfs_command("unmount", "--lazy", root, check=False)
+            unmount(root)
             daemon.terminate()

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from support.mounts import chunkfs_command, eventually, is_mounted, status_of
+from support.mounts import eventually, is_mounted, status_of, unmount
 from support.n5 import write_n5
 from support.servers import faulty_server
 from support.voxels import noise
@@ -52,7 +52,7 @@ def patched_mount(patch, source, root, *flags, **keywords):
             watchdog.cancel()
             daemon.kill()
             daemon.wait()
-            chunkfs_command("unmount", "--lazy", root, check=False)
+            unmount(root)
 
 
 # Root is exempt from the real limit.

@@ -1,14 +1,17 @@
 """Real mounts, made as a user makes them. They fail, never skip, where FUSE is missing."""
 
 import json
+import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from chunkfs.mount.table import mount_at
+from support.commands import invoke
 
 CHUNKFS = str(Path(sys.executable).with_name("chunkfs"))
 
@@ -24,8 +27,15 @@ def chunkfs_command(*arguments, check=True, **keywords):
 
 
 def status_of(mountpoint):
-    (status,) = json.loads(chunkfs_command("status", mountpoint, "--json").stdout)
+    (status,) = json.loads(invoke("status", mountpoint, "--json").out)
     return status
+
+
+def unmount(mountpoint):
+    """Clear up after a test, which may have done so itself."""
+    if is_mounted(mountpoint):
+        invoke("unmount", "--lazy", mountpoint)
+    assert not is_mounted(mountpoint)
 
 
 @pytest.fixture
@@ -41,8 +51,7 @@ def mount(tmp_path_factory):
 
     yield mount
     for mountpoint in reversed(mountpoints):
-        chunkfs_command("unmount", "--lazy", mountpoint, check=False)
-        assert not is_mounted(mountpoint)
+        unmount(mountpoint)
 
 
 def eventually(condition, seconds=20):
@@ -64,6 +73,17 @@ def has_exited(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] == "Z"
     except (FileNotFoundError, ProcessLookupError):
         return True
+
+
+def children_running(module):
+    """The ids of this process's own children that run `python -m module`."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+            is_child = f"\nPPid:\t{os.getpid()}\n".encode() in (process / "status").read_bytes()
+            if is_child and module.encode() in (process / "cmdline").read_bytes().split(b"\0"):
+                found.append(int(process.name))
+    return found
 
 
 def errno_of_reading(path):
