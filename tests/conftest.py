@@ -1,9 +1,7 @@
-import compileall
-from pathlib import Path
+import os
+import sys
 
 from hypothesis import HealthCheck, settings
-
-import chunkfs
 
 pytest_plugins = ["support.levels", "support.mounts", "support.servers"]
 
@@ -13,7 +11,6 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-
-def pytest_sessionstart():
-    """Under PYTHONDONTWRITEBYTECODE, as in many containers, each process that a test starts would compile it again."""
-    compileall.compile_dir(Path(chunkfs.__file__).parent, quiet=2)
+# Many containers set this. Each of the hundreds of processes that the tests start would then compile what it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from chunkfs.cache import Cache
+from support.mounts import eventually
 
 
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 12_000))))
@@ -27,14 +28,19 @@ def test_the_least_recently_used_goes_first():
 
 
 def test_concurrent_misses_share_one_load():
-    cache, loads, everyone = Cache(10_000), [], threading.Barrier(8)
+    cache, loads, askers = Cache(10_000), [], set()
 
-    def ask(_):
-        everyone.wait()
-        return cache.get("key", lambda: loads.append(threading.Event().wait(0.05)) or "value")
+    class Key:
+        def __hash__(self):
+            askers.add(threading.get_ident())
+            return 0
+
+    def load():
+        loads.append(eventually(lambda: len(askers) == 8))  # all have looked for it
+        return "value"
 
     with ThreadPoolExecutor(8) as pool:
-        assert set(pool.map(ask, range(8))) == {"value"}
+        assert set(pool.map(cache.get, [Key()] * 8, [load] * 8)) == {"value"}
     assert len(loads) == 1
 
 

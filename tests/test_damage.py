@@ -113,27 +113,25 @@ def test_an_emptied_file_fails_its_chunks_and_no_others(tmp_path, mount, layout_
 
 
 @pytest.mark.parametrize("layout_name", LAYOUTS)
-@pytest.mark.parametrize("fault", ["spoilt", "denied"])
-def test_nothing_is_absent_from_a_container_that_cannot_be_opened(tmp_path, layout_name, fault):
-    source = write_n5(tmp_path / "all/em", ARRAY).parent
-    if fault == "spoilt":
-        (source / "em/attributes.json").write_text("{")
-    else:
-        (source / "em").chmod(0)
-    layout = LAYOUTS[layout_name]
-    chunk = f"{layout.dataset('em')}/{layout.name(layout.cells(ARRAY.shape)[0], ARRAY.shape)}"
+def test_nothing_is_absent_from_a_container_that_cannot_be_opened(tmp_path, layout_name):
+    source, layout = tmp_path / "all", LAYOUTS[layout_name]
+    (write_n5(source / "spoilt", ARRAY) / "attributes.json").write_text("{")
+    write_n5(source / "denied", ARRAY).chmod(0)
+    name = layout.name(layout.cells(ARRAY.shape)[0], ARRAY.shape)
+    spoilt, denied = (f"{layout.dataset(container)}/{name}" for container in ("spoilt", "denied"))
     script = f"""
-        "$0" cat "$1" {chunk} --layout {layout_name} 2>&1
-        "$0" run "$1" --layout {layout_name} -- cat {{}}/{chunk} 2>&1 | grep ^cat:
+        "$0" cat "$1" {spoilt} --layout {layout_name} 2>&1 | tail -n 1
+        "$0" cat "$1" {denied} --layout {layout_name} 2>&1 | tail -n 1
+        "$0" run "$1" --layout {layout_name} -- cat {{}}/{spoilt} {{}}/{denied} 2>&1 | grep ^cat:
     """
     without_override = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] * (os.geteuid() == 0)
     command = [*without_override, "sh", "-c", script, CHUNKFS, source]
-    by_cat, by_mount = subprocess.run(command, capture_output=True, text=True, timeout=60).stdout.splitlines()[-2:]
-    assert ("not valid JSON" if fault == "spoilt" else "Permission denied") in by_cat
-    assert by_mount.endswith("Input/output error" if fault == "spoilt" else "Permission denied")
-    if fault == "spoilt":
-        with chunkfs.open(source, layout=layout_name) as tree, pytest.raises(chunkfs.SourceError, match="JSON"):
-            tree.read_bytes(chunk)
+    lines = subprocess.run(command, capture_output=True, text=True, timeout=60).stdout.splitlines()
+    causes = ["not valid JSON", "Permission denied", f"{spoilt}: Input/output error", f"{denied}: Permission denied"]
+    for line, cause in zip(lines, causes, strict=True):
+        assert cause in line
+    with chunkfs.open(source, layout=layout_name) as tree, pytest.raises(chunkfs.SourceError, match="JSON"):
+        tree.read_bytes(spoilt)
 
 
 def test_a_broken_link_is_not_an_absent_chunk(tmp_path, mount):

@@ -17,8 +17,6 @@ from support.readers import attributes_of, read_tree
 from support.samples import FORMATS, is_metadata
 from support.voxels import noise
 
-pytestmark = pytest.mark.xdist_group("faults")  # so that the report is made once
-
 ARRAY = noise((24, 8, 8), "uint32")  # three chunks, which WKW and sharded Zarr keep in two files
 SAMPLES = {name: (format.write, {format.dataset: ARRAY}) for name, format in FORMATS.items()} | {
     name: (write, {f"{group}/s0".lstrip("/"): ARRAY, f"{group}/s1".lstrip("/"): half(ARRAY)})
@@ -53,6 +51,8 @@ def cases_of(name, folder):
     source = write(folder / "source", ARRAY)
     chunks, rng = true_chunks(source, datasets), random.Random(name)
     for target, fault in itertools.product(sorted(folder.rglob("*")), ("remove", "empty", "deny")):
+        if fault == "empty" and target.is_dir() and len(list(target.iterdir())) == 1:
+            continue  # the same as removing what it holds
         yield faults.Case(
             sample=name,
             original=folder,

@@ -4,8 +4,20 @@ import threading
 from chunkfs.scheduler import Scheduler, scheduler, start_thread
 
 
+def allow_threads(monkeypatch, count):
+    """As a cluster's limit on processes does."""
+    start, started = threading.Thread.start, itertools.count()
+
+    def start_or_refuse(thread):
+        if next(started) >= count:
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_or_refuse)
+
+
 def test_nested_maps_finish_however_few_threads_there_are(monkeypatch):
-    monkeypatch.setattr("chunkfs.scheduler._MOST_THREADS", 2)
+    allow_threads(monkeypatch, 2)
     small = Scheduler()
 
     def leaves(depth):
@@ -22,8 +34,13 @@ def test_calls_overlap_and_only_a_bounded_number_run_ahead():
 
 
 def test_idle_threads_end_and_later_calls_still_run(monkeypatch):
-    monkeypatch.setattr("chunkfs.scheduler._IDLE_SECONDS", 0.01)
-    fresh, together = Scheduler(), threading.Barrier(3, timeout=30)
+    wait_for = threading.Condition.wait_for
+
+    def wait_briefly(condition, predicate, timeout=None):
+        return wait_for(condition, predicate, timeout and timeout / 1000)
+
+    monkeypatch.setattr(threading.Condition, "wait_for", wait_briefly)
+    fresh, together = Scheduler(), threading.Barrier(3)
     threads = set(fresh.map(lambda _: (together.wait(), threading.current_thread())[1], range(3), 3))
     for thread in threads - {threading.current_thread()}:
         thread.join(30)
@@ -32,10 +49,7 @@ def test_idle_threads_end_and_later_calls_still_run(monkeypatch):
 
 
 def test_calls_still_run_in_a_job_that_may_have_no_more_threads(monkeypatch):
-    def refuse(thread):
-        raise RuntimeError("can't start new thread")
-
-    monkeypatch.setattr(threading.Thread, "start", refuse)
+    allow_threads(monkeypatch, 0)
     fresh = Scheduler()
     assert list(fresh.map(str, range(5), 3)) == list("01234")
     assert not fresh.prefetch(print)

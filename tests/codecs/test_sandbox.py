@@ -1,3 +1,5 @@
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import compresso
@@ -7,9 +9,9 @@ import imagecodecs
 import numpy as np
 import pytest
 
-from chunkfs.codecs.sandbox import process
 from chunkfs.codecs.sandbox.process import decode_sandboxed
 from chunkfs.errors import SourceError
+from support.mounts import children_running
 from support.voxels import labels, noise
 
 SHAPE = (13, 10, 3, 1)
@@ -96,7 +98,9 @@ def test_a_bomb_meets_the_childs_memory_limit():
 
 def test_a_child_that_was_killed_while_idle_is_replaced():
     decode("compresso")
-    for child in process._pool.idle:
-        child.process.kill()
-        child.process.wait()
+    children = children_running(decode_sandboxed.__module__)
+    assert children
+    for pid in children:
+        os.kill(pid, signal.SIGKILL)
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
     np.testing.assert_array_equal(decode("compresso"), LABELS)

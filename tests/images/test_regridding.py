@@ -1,5 +1,7 @@
 """Whatever the options, the tree equals a plain NumPy model of them."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -8,9 +10,9 @@ from hypothesis import strategies as st
 import chunkfs
 from chunkfs.options import TreeSpec
 from chunkfs.tree import Tree
+from support.commands import invoke
 from support.frames import write_b2nd
 from support.layouts import LAYOUTS, copy_out
-from support.mounts import chunkfs_command
 from support.n5 import write_n5
 from support.precomputed import create_precomputed, sharding_spec, write_precomputed
 from support.readers import attributes_of, read_tree
@@ -57,7 +59,15 @@ def draw_view(data, array, offset):
     return options, expected, start.tolist()
 
 
-def assert_tree(tree, path, expected, is_sparse=True):
+def assert_tree(source, options, path, expected, is_sparse=True):
+    with chunkfs.open(source, **options) as tree:
+        listed = assert_files(tree, path, expected, is_sparse)
+    with closing(Tree(TreeSpec.of(source, **options))) as tree:  # as export and verify find the chunks
+        assert sorted(cell for batch in tree.level(path).dataset.scan() for cell in batch) == listed
+
+
+def assert_files(tree, path, expected, is_sparse):
+    """Gives the cells that are listed."""
     np.testing.assert_array_equal(read_tree(tree, path), expected)
     np.testing.assert_array_equal(tree.array(path)[...], expected)
     block = attributes_of(tree, path)["blockSize"]
@@ -66,7 +76,7 @@ def assert_tree(tree, path, expected, is_sparse=True):
     leaves = [(leaf, "/".join([path, *map(str, leaf)])) for leaf in np.ndindex(*grid[:-1])]
     listed = [(*leaf, int(name)) for leaf, at in leaves for name in tree.listdir(at) if name != "attributes.json"]
     assert listed == stored if is_sparse else set(listed) >= set(stored)
-    assert sorted(cell for batch in tree._handle.tree.level(path).dataset.scan() for cell in batch) == listed
+    return listed
 
 
 @settings(max_examples=80)
@@ -80,11 +90,10 @@ def test_precomputed_with_offsets_holes_and_channels(tmp_path_factory, data, sha
     with chunkfs.open(source, **options) as tree:
         for channel in range(channels):
             path = f"c{channel}/s0" if channels > 1 else "s0"
-            assert_tree(tree, path, expected[..., channel])
+            assert_tree(source, options, path, expected[..., channel])
             assert attributes_of(tree, path)["chunkfs"]["voxelOffset"] == start
             assert attributes_of(tree, path)["transform"]["translate"] == [8 * at for at in start[::-1]]
-    with chunkfs.open(source, channels="axis", **options) as tree:
-        assert_tree(tree, "s0", expected)
+    assert_tree(source, options | {"channels": "axis"}, "s0", expected)
 
 
 @pytest.mark.parametrize("name", [name for name in LAYOUTS if name != "n5"])
@@ -115,8 +124,7 @@ def test_arrays_of_any_rank(tmp_path_factory, data, rank, format):
     write = {"n5": write_n5, "blosc2": write_b2nd, "zarr": write_zarr}[format]
     source = write(tmp_path_factory.mktemp("v") / "data", array, chunk=chunk)
     options, expected, _ = draw_view(data, array, (0,) * rank)
-    with chunkfs.open(source, **options) as tree:
-        assert_tree(tree, "s0" if format == "blosc2" else "", expected, is_sparse=format != "blosc2")
+    assert_tree(source, options, "s0" if format == "blosc2" else "", expected, is_sparse=format != "blosc2")
 
 
 @given(st.data(), vectors(3, 1, 14), vectors(3, 0, 20))
@@ -124,8 +132,7 @@ def test_a_bounding_box_off_the_block_grid(tmp_path_factory, data, shape, offset
     array, source = noise(shape) | 1, tmp_path_factory.mktemp("v")
     write_dataset(source, write_layer(source, "em", array, offset=offset, block=4))
     options, expected, _ = draw_view(data, array, offset)
-    with chunkfs.open(source, **options) as tree:
-        assert_tree(tree, "em/s0", expected)
+    assert_tree(source, options, "em/s0", expected)
 
 
 @pytest.mark.parametrize("crop", [None, "24:32,24:32,24:32"])
@@ -133,16 +140,16 @@ def test_what_lies_before_an_origin_on_the_chunk_grid_is_absent(tmp_path, crop):
     array = noise((16, 16, 16)) | 1
     write_precomputed(tmp_path, array, chunk=(8, 8, 8), offset=(16, 16, 16), sharding=sharding_spec())
     expected = np.pad(array[8:, 8:, 8:], (24, 0)) if crop else np.pad(array, (16, 0))
-    with chunkfs.open(tmp_path, origin="zero", crop=crop) as tree:
-        assert tree._handle.tree.level("s0").dataset.geometry.is_direct
-        assert_tree(tree, "s0", expected)
+    options = {"origin": "zero", "crop": crop}
+    assert Tree(TreeSpec.of(tmp_path, **options)).level("s0").dataset.geometry.is_direct
+    assert_tree(tmp_path, options, "s0", expected)
 
 
-def test_a_source_chunk_larger_than_the_cache_is_still_decoded_once(tmp_path):
+def test_a_source_chunk_larger_than_the_cache_is_still_decoded_once(tmp_path, decodes):
     write_n5(tmp_path, noise((64, 64, 64)), chunk=64)
     with chunkfs.open(tmp_path, block_size=16, cache_size="100K") as tree:
         read_tree(tree, "")
-        assert tree._handle.tree.engine.decoded == 1
+    assert len(decodes) == 1
 
 
 def test_listing_a_vast_filled_array_does_not_walk_its_cells(tmp_path):
@@ -163,22 +170,22 @@ def test_a_crop_is_rounded_outward_on_coarser_levels(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{"block_size": 4}, {"block_size": 32}, {"block_size": 11}, {"crop": "1:,2:,3:"}])
-def test_a_sweep_decodes_each_source_chunk_once(tmp_path, options):
+def test_a_sweep_decodes_each_source_chunk_once(tmp_path, decodes, options):
     write_precomputed(tmp_path, noise((32, 32, 32, 2)), chunk=(16, 16, 16))
     with chunkfs.open(tmp_path, **options) as tree:
         read_tree(tree, "c0/s0")
         read_tree(tree, "c1/s0")
-        assert tree._handle.tree.engine.decoded == 8
+    assert len(decodes) == 8
 
 
-def test_a_chunk_of_256_mebibytes_split_into_small_ones_is_decoded_once(tmp_path):
+def test_a_chunk_of_256_mebibytes_split_into_small_ones_is_decoded_once(tmp_path, decodes):
     import blosc2
 
     source = blosc2.zeros((1024, 512, 512), "u1", chunks=(1024, 512, 512), urlpath=str(tmp_path / "large.b2nd"))
     source[1000, 500, 400] = 7
     with chunkfs.open(tmp_path / "large.b2nd", block_size=64) as tree:
         assert sum(int(tree.array("s0")[:, :, z : z + 64].sum()) for z in range(0, 1024, 64)) == 7
-        assert tree._handle.tree.engine.decoded < 10  # a few parts, and then the whole
+    assert 0 < len(decodes) < 10  # a few parts, and then the whole
 
 
 def test_one_damaged_source_chunk_fails_the_chunk_over_it(tmp_path):
@@ -226,9 +233,9 @@ def test_a_petavoxel_volume_stays_sparse(tmp_path):
 )
 def test_a_nonsensical_option_is_refused_with_the_reason(tmp_path, flags, reason):
     source = write_precomputed(tmp_path / "em", noise((16, 16, 16), "uint16"), offset=(-4, 0, 0))
-    done = chunkfs_command("mount", source, tmp_path / "mnt", "--log-file", tmp_path / "log", *flags, check=False)
-    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
-    assert reason in done.stderr
+    said = invoke("mount", source, tmp_path / "mnt", "--log-file", tmp_path / "log", *flags, code=2).err
+    assert said.count("\n") == 1
+    assert reason in said
     assert not (tmp_path / "mnt").exists()
 
 

@@ -14,14 +14,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import chunkfs
-from chunkfs.engine import engine
 from chunkfs.options import TreeSpec
 from chunkfs.tools.export.destination import Destination
 from chunkfs.tree import Tree
 from support.commands import invoke
 from support.frames import write_b2nd
 from support.layouts import copy_out
-from support.n5 import write_n5
+from support.n5 import set_attributes, write_n5
 from support.precomputed import create_precomputed, edit_info, read_precomputed, sharding_spec, write_precomputed
 from support.voxels import labels, noise
 from support.zarrs import scale, translation, write_image, write_ome_zarr, write_zarr
@@ -240,12 +239,15 @@ def test_stores_that_a_server_cannot_list_are_read_by_name_and_exported_with_a_w
 
 
 def test_a_failed_write_leaves_no_task_waiting_for_its_memory(tmp_path, monkeypatch):
-    source = write_n5(tmp_path / "a", noise((128, 128, 512)), chunk=128, compression="raw")
+    chunk = np.ones((384, 384, 256), "uint8")  # the least budget, 128 MiB, has room for one and its decoding
+    source = write_n5(tmp_path / "a", chunk, chunk=chunk.shape, compression="raw")
+    set_attributes(source, {"dimensions": [384, 384, 4 * 256]})
+    for z in "123":
+        os.link(source / "0/0/0", source / "0/0" / z)
 
     def fill_the_disk(self, path, parts, origin=None):
         if origin is not None:
             raise OSError(errno.ENOSPC, "full", f"{self.root}/{path}")
 
-    monkeypatch.setattr(engine, "_LEAST_BUDGET", 7 << 20)  # room for one chunk and its decoding
     monkeypatch.setattr(Destination, "write", fill_the_disk)
     assert "make room" in invoke("export", source, tmp_path / "b", *LAYOUT, "--cache-size", 0, code=1).err

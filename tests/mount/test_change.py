@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import threading
+import time
 
 import pytest
 
@@ -112,7 +113,7 @@ def test_a_shard_that_keeps_being_replaced_never_gives_a_mixture(tmp_path, mount
     versions, done = [shard.read_bytes() for shard in shards], threading.Event()
 
     def keep_replacing():
-        while not done.wait(0.03):
+        while not done.wait(0.03):  # each version lasts a little longer than the time to live
             versions.reverse()
             replace(shards[0], versions[0])
 
@@ -140,7 +141,7 @@ def test_new_and_deleted_chunks_and_edited_attributes_show(tmp_path, mount):
     (source / "0/0/0").unlink()
     replace(source / "attributes.json", (source / "attributes.json").read_bytes().replace(b"{", b'{"a":"long",', 1))
     assert attempt((root / "0/0/0").read_bytes) in (errno.ESTALE, errno.ENOENT)
-    threading.Event().wait(0.4)
+    time.sleep(0.4)  # the promise is that they show within the time to live
     assert ((root / "0/0/0").exists(), (root / "1/0/0").exists()) == (False, True)
     assert json.loads((root / "attributes.json").read_text())["a"] == "long"
 

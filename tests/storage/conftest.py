@@ -1,4 +1,5 @@
 import os
+import threading
 from contextlib import ExitStack
 
 import pytest
@@ -24,9 +25,19 @@ def loopback_only(monkeypatch):
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
 
 
-@pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
-    monkeypatch.setattr("chunkfs.storage.client._FIRST_PAUSE", 0.001)
+@pytest.fixture
+def pauses(monkeypatch):
+    """The seconds of each timed wait in the test's own thread, which then takes no time."""
+    seconds, ours, real_wait = [], threading.current_thread(), threading.Event.wait
+
+    def wait(event, timeout=None):
+        if timeout and threading.current_thread() is ours:
+            seconds.append(timeout)
+            timeout = 0
+        return real_wait(event, timeout)
+
+    monkeypatch.setattr(threading.Event, "wait", wait)
+    return seconds
 
 
 @pytest.fixture

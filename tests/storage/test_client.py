@@ -5,13 +5,13 @@ import logging
 import subprocess
 import sys
 import threading
-import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from chunkfs.errors import SourceError
+from support.mounts import eventually
 from support.servers import faulty_server, free_port, nginx
 
 DATA = bytes(range(256)) * 100
@@ -42,6 +42,7 @@ def outcome(call):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.usefixtures("pauses")
 def test_a_passing_failure_is_retried_and_a_lasting_one_reported(faulty, connect, fault):
     file = (connect(faulty.url) / "file").file()
     faulty.log.clear()
@@ -52,21 +53,6 @@ def test_a_passing_failure_is_retried_and_a_lasting_one_reported(faulty, connect
     with pytest.raises(SourceError, match=r"/file: .*\(tried 5 times\)"):
         file.read_all(len(DATA))
     assert len(faulty.log) == 5
-
-
-@pytest.fixture
-def pauses(monkeypatch):
-    """The seconds of each timed wait in the test's own thread, which then takes no time."""
-    seconds, ours, real_wait = [], threading.current_thread(), threading.Event.wait
-
-    def wait(event, timeout=None):
-        if timeout and threading.current_thread() is ours:
-            seconds.append(timeout)
-            timeout = 0
-        return real_wait(event, timeout)
-
-    monkeypatch.setattr(threading.Event, "wait", wait)
-    return seconds
 
 
 def test_pauses_grow_and_vary(faulty, connect, pauses):
@@ -101,6 +87,7 @@ def test_closing_the_store_ends_the_retries(faulty, connect):
     assert len(faulty.log) == 1
 
 
+@pytest.mark.usefixtures("pauses")
 def test_a_failing_server_is_soon_asked_only_once_per_file_and_its_recovery_shows_at_once(faulty, connect):
     root = connect(faulty.url)
     faulty.fault = FAULTS[503]
@@ -120,10 +107,8 @@ def test_a_silent_server_is_not_waited_for_cell_by_cell(faulty, connect):
     assert len(faulty.log) < 150
     faulty.released.set()
     # Requests fail unsent until the check in the background has its answer, which nothing announces.
-    deadline = time.monotonic() + 30
-    while isinstance(result := outcome((root / "file").stat), SourceError):
-        assert time.monotonic() < deadline, result
-    assert result.size == len(DATA)
+    eventually(lambda: not isinstance(outcome((root / "file").stat), SourceError))
+    assert (root / "file").stat().size == len(DATA)
 
 
 def test_a_stalled_file_does_not_block_the_others(faulty, connect):
@@ -154,6 +139,7 @@ def test_sixty_four_requests_are_in_flight_and_their_connections_are_used_again(
     assert faulty.connections == 64
 
 
+@pytest.mark.usefixtures("pauses")
 def test_a_closed_port_and_a_closed_store_are_named_as_such(faulty, connect):
     with pytest.raises(SourceError, match="/info: cannot connect: Connection refused"):
         (connect(f"http://127.0.0.1:{free_port()}") / "info").stat()
@@ -185,6 +171,7 @@ def test_a_redirect_to_a_local_file_or_round_in_a_circle_is_an_error(faulty, con
 
 
 @pytest.mark.parametrize("fault", ["reset", 500, "echo", "redirect"])
+@pytest.mark.usefixtures("pauses")
 def test_secrets_appear_in_no_name_error_or_log(faulty, connect, caplog, fault):
     caplog.set_level(logging.DEBUG, "chunkfs")
     faulty.fault = {
@@ -205,6 +192,7 @@ def test_the_host_programs_logging_is_left_alone(faulty, connect, caplog):
     assert caplog.messages == ["GET /theirs?page=2"]
 
 
+@pytest.mark.usefixtures("pauses")
 def test_proxy_variables_are_honoured(faulty, connect, monkeypatch):
     unreachable = f"http://127.0.0.1:{free_port()}"
     monkeypatch.setenv("http_proxy", with_secrets(faulty.url).partition("/?")[0])

@@ -51,7 +51,7 @@ def test_verify_finds_what_it_finds_locally_and_sees_changes_between_runs(cluste
 
 
 def test_an_export_survives_a_killed_worker_but_not_a_killed_scheduler(tmp_path):
-    voxels = noise((128, 128, 96))
+    voxels = noise((128, 128, 48))  # six tasks
     source = write_precomputed(tmp_path / "em", voxels, chunk=(8, 8, 8), sharding=True)
     invoke("export", source, tmp_path / "local")
 

@@ -20,8 +20,6 @@ from support.serving import serving, viewing
 from support.webknossos import write_dataset, write_layer
 from support.zarrs import write_ome_zarr
 
-pytestmark = pytest.mark.xdist_group("browser")
-
 ZOOM = 4  # pixels for each voxel
 X, Y, Z = np.indices((64, 64, 16))
 DIM = (1000 + 4 * X + 64 * (Y // 16) + Z).astype("uint16")  # all but black, on the scale of its type

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import chunkfs
+from chunkfs.options import TreeSpec
 from chunkfs.storage.local import LocalStore
+from chunkfs.tree import Tree
 from support.mounts import chunkfs_command, status_of
 from support.n5 import write_n5
 from support.readers import read_n5, read_tree
@@ -41,8 +43,9 @@ def test_ten_thousand_containers_are_not_opened_until_entered(tmp_path, monkeypa
         os.link(metadata, tmp_path / str(number) / "attributes.json")
     opened, read = [], LocalStore.read
     monkeypatch.setattr(LocalStore, "read", lambda store, key, *rest: opened.append(key) or read(store, key, *rest))
+    inner = Tree(TreeSpec.of(tmp_path))
+    assert all(inner.lookup(child.name) for child in inner.children(""))  # as `ls -l` does
     with chunkfs.open(tmp_path) as tree:
-        assert all(tree._handle.tree.lookup(name) for name in tree.listdir())
         assert len(tree.listdir()) == 10_001
         assert opened == []
         assert tree.array("777").shape == ARRAY.shape
