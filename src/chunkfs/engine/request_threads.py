@@ -11,10 +11,12 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from chunkfs.engine.engine import Engine
 from chunkfs.scheduler import start_thread
+
+T = TypeVar("T")
 
 MOST_THREADS = 128
 
@@ -53,15 +55,20 @@ def next_size(size: int, useful: int, busy: Sequence[Busy], are_queued: bool, is
 
 @dataclass
 class _Thread:
+    is_first: bool
     native_id: int = 0
     began: int | None = None  # the tick at which its request did, if it has one
     is_resting: bool = False
 
 
 class RequestThreads:
-    def __init__(self, requests: Requests, engine: Engine) -> None:
+    """`first_loop` is a quicker way to take requests, for the one thread that never rests. It must call `answer`."""
+
+    def __init__(self, requests: Requests, engine: Engine, first_loop: Callable[[], None] | None = None) -> None:
         self._requests = requests
         self._engine = engine
+        self._first_loop = first_loop
+        self._current = threading.local()
         self._change = threading.Condition()
         self._threads: list[_Thread] = []
         self._size = self._awake = 0  # how many should take requests, and how many do
@@ -72,7 +79,7 @@ class RequestThreads:
         self._resize(1)
         if not self._threads:  # the job may not have even one more thread
             self._awake = 1
-            self._work(_Thread())
+            self._work(_Thread(is_first=True))
             return
         while (are_queued := self._requests.are_queued(self._is_idle())) is not None:
             useful = self._engine.useful_threads()
@@ -81,6 +88,17 @@ class RequestThreads:
                 self._resize(next_size(self._size, useful, busy, are_queued, self._engine.is_using_a_server()))
             time.sleep(_TICK_SECONDS)
             self._tick += 1
+
+    def answer(self, failure: T, call: Callable[..., T], *arguments: Any) -> T:
+        """Make the call, on one of our threads, which counts as busy meanwhile. Gives `failure` if it raises."""
+        thread = self._current.thread
+        thread.began = self._latest = self._tick
+        try:
+            return call(*arguments)
+        except BaseException:
+            return failure
+        finally:
+            thread.began = None
 
     def _is_idle(self) -> bool:
         return self._tick - self._latest > _TICKS_UNTIL_IDLE
@@ -95,18 +113,22 @@ class RequestThreads:
                     thread.is_resting = False
                     self._awake += 1
             self._change.notify_all()
-            while self._awake < size and start_thread(partial(self._work, thread := _Thread()), "requests"):
+            while self._awake < size:
+                thread = _Thread(is_first=not self._threads)
+                if not start_thread(partial(self._work, thread), "requests"):
+                    break
                 self._threads.append(thread)
                 self._awake += 1
 
     def _work(self, thread: _Thread) -> None:
-        thread.native_id = threading.get_native_id()
+        thread.native_id, self._current.thread = threading.get_native_id(), thread
         receive = self._requests.receiver()
-        while answer := receive():
-            thread.began = self._latest = self._tick
-            answer()
-            del answer  # a waiting thread must not keep a request alive
-            thread.began = None
+        if thread.is_first and self._first_loop:
+            self._first_loop()
+            return
+        while call := receive():
+            self.answer(None, call)
+            del call  # a waiting thread must not keep a request alive
             if self._awake > self._size:
                 self._rest(thread)
 

@@ -1,8 +1,8 @@
 """The only module that imports a FUSE binding or picks an errno.
 
-fusepy (libfuse 2) and mfusepy (libfuse 3) each have a `FUSE` class that converts between C and an `Operations`
-object. We replace its few conversion methods instead: that halves the Python steps of a request, and keeps paths
-that are not UTF-8 intact. Callbacks that we leave out never reach Python, and the kernel soon stops sending them.
+fusepy (libfuse 2) and mfusepy (libfuse 3) describe libfuse's structures and its table of callbacks. We fill in that
+table ourselves, without their `FUSE` class: that halves the Python steps of a request, and keeps paths that are not
+UTF-8 intact. Callbacks that we leave out never reach Python, and the kernel soon stops sending them.
 """
 
 import ctypes
@@ -14,7 +14,6 @@ import os
 import stat
 import sys
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 from chunkfs.engine.request_threads import MOST_THREADS, RequestThreads
@@ -39,7 +38,7 @@ _Window = ctypes.c_ubyte * (1 << 30)  # laid over a reply buffer of any size
 
 
 class Filesystem:
-    """The callbacks. Each returns 0, a byte count or a negated errno, and never raises."""
+    """The callbacks. Each returns 0, a byte count or a negated errno."""
 
     def __init__(self, tree: Tree, pruner: Pruner, status: Callable[[], bytes], on_ready: Callable[[], None]) -> None:
         self.engine = tree.engine
@@ -169,32 +168,27 @@ def serve(filesystem: Filesystem, session: Session, mountpoint: str, name: str, 
                     connection[0].max_read = int(option.partition("=")[2])
         filesystem.init()
 
-    suffix = "_fuse_3" if version == 3 else ""
-    callbacks: dict[str, Callable[..., int | None]] = {
-        f"getattr{suffix}": filesystem.getattr,
-        "fgetattr": filesystem.getattr,
+    callbacks: dict[str, Callable[..., Any]] = {
+        "getattr": filesystem.getattr,
+        "fgetattr": filesystem.getattr,  # only libfuse 2 has it
         "open": filesystem.open,
         "read": filesystem.read,
         "release": filesystem.release,
         "statfs": filesystem.statfs,
-        f"readdir{suffix}": readdir,
-        f"init{suffix}": init,
+        "readdir": readdir,
+        "init": init,
     }
-    driver = type("Driver", (binding.FUSE,), {name: staticmethod(call) for name, call in callbacks.items()})
-    wanted = SimpleNamespace(
-        use_ns=True, **{name.removesuffix(suffix): True for name in callbacks if name != "fgetattr"}
-    )
+    threads, operations = RequestThreads(session, filesystem.engine, session.answer_all), binding.fuse_operations()
+    for operation, prototype, *_ in operations._fields_:
+        if operation in callbacks:
+            # After an exception, ctypes would return an arbitrary number, which could pass for success.
+            callback = functools.partial(threads.answer, -errno.EIO, callbacks[operation])
+            setattr(operations, operation, prototype(callback))
+
     label = printable(name)[:255].replace("\\", "\\\\").replace(",", "\\,")  # one option, whatever the source's name
     options = ["ro", "nosuid", "nodev", "subtype=chunkfs", f"fsname={label}", *options]
     options += [f"{kind}_timeout={ttl:f}" for kind in ("attr", "entry", "negative")]
     if version == 2:  # by default the kernel has 12 reads in flight, and a few stalled ones would use those up
         options += [f"max_background={MOST_THREADS}", f"congestion_threshold={MOST_THREADS}"]
-
-    def main(count: int, words: object, operations: object, size: int, data: None) -> int:
-        if session.mount(mountpoint, options, operations, size):
-            RequestThreads(session, filesystem.engine).run()
-        return 0
-
-    # The binding builds the table of callbacks and hands it to libfuse's main loop, whose place we take.
-    (binding if version == 3 else binding._libfuse).fuse_main_real = main  # type: ignore[union-attr]
-    driver(wanted, "")
+    if session.mount(mountpoint, options, operations):
+        threads.run()

@@ -35,10 +35,11 @@ class Session:
             if hasattr(self._library, name):
                 getattr(self._library, name).restype = c_void_p
 
-    def mount(self, mountpoint: str, options: Sequence[str], operations: object, size: int) -> bool:
+    def mount(self, mountpoint: str, options: Sequence[str], callbacks: ctypes.Structure) -> bool:
         """If it fails, libfuse says why on standard error."""
         library = self._library
-        self._operations = operations  # the binding drops its callbacks at the end, while threads may still call them
+        self._callbacks = callbacks  # threads may call them until the process exits
+        operations, size = byref(callbacks), ctypes.sizeof(callbacks)
         words = [b"chunkfs", b"-o", os.fsencode(",".join(options)), b"-f", os.fsencode(mountpoint)]
         values = (c_char_p * (len(words) + 1))(*words)
         if self.version == 2:
@@ -46,17 +47,21 @@ class Session:
             self._fuse = c_void_p(library.fuse_setup(len(words), values, operations, c_size_t(size), *unused))
             if not self._fuse:
                 return False
-            session = c_void_p(library.fuse_get_session(self._fuse))
-            self._channel = c_void_p(library.fuse_session_next_chan(session, None))
+            self._session = c_void_p(library.fuse_get_session(self._fuse))
+            self._channel = c_void_p(library.fuse_session_next_chan(self._session, None))
             self.descriptor = library.fuse_chan_fd(self._channel)
             return True
         new = getattr(library, "fuse_new_31", None) or library.fuse_new  # one function, which releases name differently
         self._fuse = c_void_p(new(byref(_Arguments(3, values, 0)), operations, c_size_t(size), None))
         if not self._fuse or library.fuse_mount(self._fuse, words[-1]):
             return False
-        self._channel = c_void_p(library.fuse_get_session(self._fuse))
+        self._channel = self._session = c_void_p(library.fuse_get_session(self._fuse))
         self.descriptor = library.fuse_session_fd(self._channel)
         return True
+
+    def answer_all(self) -> None:
+        """libfuse's own loop, which saves two calls from Python for each request but cannot be paused."""
+        self._library.fuse_session_loop(self._session)
 
     def receiver(self) -> Callable[[], Callable[[], object] | None]:
         """See `Requests`. They end when the filesystem is unmounted."""
