@@ -94,6 +94,10 @@ class ChunkSource(ABC, Generic[Version]):
         """The most memory that `read_many` takes for that many chunks."""
         return 2 * self.chunk_bytes * min(count, 1)
 
+    def is_cheap(self, version: Version) -> bool:
+        """Whether reading the chunk again costs about as little as keeping it."""
+        return False
+
     def stored_bytes(self, version: Version) -> int:
         return self.chunk_bytes
 

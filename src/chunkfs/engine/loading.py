@@ -47,5 +47,5 @@ def compact(array: NDArray[Any]) -> NDArray[Any]:
     owner: Any = array
     while (inner := owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)) is not None:
         owner = inner
-    size = len(owner) if isinstance(owner, bytes | bytearray) else getattr(owner, "nbytes", 0)
+    size = len(owner) if isinstance(owner, (bytes, bytearray)) else getattr(owner, "nbytes", 0)
     return array.copy(order="K") if size > array.nbytes * 9 // 8 + 256 else array

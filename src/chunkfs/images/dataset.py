@@ -89,6 +89,9 @@ class Dataset:
             sources = [chunk for chunk in sources if (self.source.identity, *chunk) not in self.engine.cache]
         return self.chunk_bytes + self.source.working_bytes(len(sources))
 
+    def is_cheap(self, sources: Sources) -> bool:
+        return self._is_one_to_one and len(sources) == 1 and self.source.is_cheap(sources[0][1])
+
     def load(self, cell: Cell, sources: Sources) -> NDArray[Any]:
         """Through the cache."""
         return self.engine.cache.get(self.key(cell, sources), self.build, cell, sources)

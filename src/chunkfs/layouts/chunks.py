@@ -132,7 +132,22 @@ class ChunkFile(FileEntry):
         self.nbytes = 400 * len(sources)
 
     def open(self) -> Content:
-        return ChunkContent(self._files, self._cell, self._sources)
+        kind = CheapContent if self._files.dataset.is_cheap(self._sources) else ChunkContent
+        return kind(self._files, self._cell, self._sources)
+
+
+class CheapContent(Content):
+    """Decoded for each read, which takes less time than to cache or prefetch it."""
+
+    __slots__ = ("_cell", "_files", "_sources", "stamp")
+
+    def __init__(self, files: ChunkFiles, cell: Cell, sources: Sources) -> None:
+        self.stamp = files.dataset.key(cell, sources)
+        self._files, self._cell, self._sources = files, cell, sources
+
+    def read(self, start: int, stop: int) -> list[Bytes]:
+        files, cell = self._files, self._cell
+        return [b"".join(files.parts(cell, files.dataset.build(cell, self._sources)))[start:stop]]
 
 
 class ChunkContent(Content):
