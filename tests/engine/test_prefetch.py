@@ -111,6 +111,7 @@ class Recorder:
     """A dataset that only notes what it is asked to preload."""
 
     identity = 0
+    is_packed = False
 
     def __init__(self, grid, is_remote=True, chunk_bytes=1, cached_bytes=1):
         self.grid, self.is_remote, self.chunk_bytes, self.cached_bytes = (
@@ -121,8 +122,8 @@ class Recorder:
         )
         self.cells = []
 
-    def preload(self, cells):
-        self.cells += cells
+    def preload(self, groups):
+        self.cells += itertools.chain(*groups)
 
 
 def cells_asked_ahead(monkeypatch, dataset, cells, room=1 << 30):
@@ -136,8 +137,20 @@ def cells_asked_ahead(monkeypatch, dataset, cells, room=1 << 30):
     return len(dataset.cells)
 
 
-def test_a_cutout_of_a_remote_volume_fetches_little_beyond_its_rows(monkeypatch):
-    assert 0 < cells_asked_ahead(monkeypatch, Recorder((12, 200)), np.ndindex(12, 8)) < 3 * 12 * 8
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_cutout_of_a_remote_volume_fetches_little_beyond_its_rows(monkeypatch, is_packed):
+    dataset = Recorder((12, 200))
+    dataset.is_packed = is_packed
+    assert 0 < cells_asked_ahead(monkeypatch, dataset, np.ndindex(12, 8)) <= 3 * 12 * 8
+
+
+@pytest.mark.parametrize(("room", "planes"), [(512, {0, 1}), (32, {0})])
+def test_neighbours_in_a_remote_shard_come_along_if_the_cache_can_keep_them_until_their_turn(monkeypatch, room, planes):
+    dataset = Recorder((8, 8, 8))
+    dataset.is_packed = True
+    cells_asked_ahead(monkeypatch, dataset, np.ndindex(1, 1, 4), room)
+    assert {x for x, _, _ in dataset.cells} == planes
+    assert len(set(dataset.cells)) == len(dataset.cells)
 
 
 def test_prefetch_of_split_chunks_leaves_room_for_their_sources(monkeypatch):

@@ -24,6 +24,7 @@ class ChunkSource(ABC, Generic[Version]):
     """
 
     is_remote = False  # whether reads mostly wait, so that it pays to have many in flight
+    is_packed = False  # whether the chunks that have been found share files
     is_stored = True  # whether its chunks are the source's own
 
     def __init__(
@@ -93,10 +94,6 @@ class ChunkSource(ABC, Generic[Version]):
     def working_bytes(self, count: int) -> int:
         """The most memory that `read_many` takes for that many chunks."""
         return 2 * self.chunk_bytes * min(count, 1)
-
-    def is_cheap(self, version: Version) -> bool:
-        """Whether reading the chunk again costs about as little as keeping it."""
-        return False
 
     def stored_bytes(self, version: Version) -> int:
         return self.chunk_bytes

@@ -4,16 +4,17 @@ import logging
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Sequence
+from operator import floordiv
 from typing import NamedTuple, Protocol
 
 from chunkfs.cache import Cache
 from chunkfs.engine.sweeps import Order, Sweep, SweepTracker
-from chunkfs.grid import Box, Cell
+from chunkfs.grid import Box, Cell, cell_box
 from chunkfs.scheduler import scheduler
 
 log = logging.getLogger(__name__)
 
-_READS_REMEMBERED = 4096
+_CELLS_REMEMBERED = 4096
 _REMOTE_EAGERNESS = 8  # cells fetched ahead for each that has been read
 _SWEEPS_REMEMBERED = 32
 
@@ -25,7 +26,10 @@ class Sweepable(Protocol):
     chunk_bytes: int
     cached_bytes: int  # what a chunk takes up in the cache, where a split one brings its whole source
 
-    def preload(self, cells: Sequence[Cell]) -> None: ...
+    @property
+    def is_packed(self) -> bool: ...
+
+    def preload(self, groups: Sequence[Sequence[Cell]]) -> None: ...
 
 
 class Pace(NamedTuple):
@@ -40,7 +44,7 @@ def pace_for(is_remote: bool, threads: int) -> Pace:
 
     Only a large batch holds cells that are neighbours in a file. The store runs a batch's requests concurrently.
     """
-    return Pace(4, 4, 256, 32 << 20) if is_remote else Pace(threads, 8 * threads, 32, 1 << 20)
+    return Pace(8, 8, 128, 16 << 20) if is_remote else Pace(threads, 8 * threads, 32, 1 << 20)
 
 
 def next_batch(sweep: Sweep, pace: Pace, chunk_bytes: int, depth: int) -> range:
@@ -59,6 +63,12 @@ def eagerness(sweep: Sweep, recent: Sequence[Sweep]) -> int:
     return 1 if waste > 0 else _REMOTE_EAGERNESS
 
 
+def cubes_around(cells: Sequence[Cell], grid: Box) -> list[Box]:
+    """Aligned, and two cells a side. Shards and WKW files keep each in one piece, but not a row or a plane."""
+    side = ((2, 2, 2) + (1,) * len(grid.stop))[: len(grid.stop)]
+    return [cell_box(cube, side, grid.stop) for cube in dict.fromkeys(tuple(map(floordiv, at, side)) for at in cells)]
+
+
 class Prefetcher:
     """`room` is the share of the cache that it may fill."""
 
@@ -70,7 +80,8 @@ class Prefetcher:
         self._lock = threading.Lock()
         self._jobs: deque[tuple[Sweepable, Sweep, Order, range]] = deque()
         self._workers = 0
-        self._read: OrderedDict[tuple[int, Cell], None] = OrderedDict()  # they may have left our cache for the kernel's
+        # Cells that have been read, and may have left our cache for the kernel's, or that a worker has taken on.
+        self._done: OrderedDict[tuple[int, Cell], None] = OrderedDict()
         self._sweeps: deque[Sweep] = deque(maxlen=_SWEEPS_REMEMBERED)
         self._opened = 0
         self._loading = 0
@@ -90,9 +101,7 @@ class Prefetcher:
             self._loading += 1
             has_idle_processor = self._readers < max(1.4, self._threads / 2)
             if self._enabled and (has_idle_processor or dataset.is_remote):
-                self._read[dataset.identity, cell] = None
-                if len(self._read) > _READS_REMEMBERED:
-                    self._read.popitem(last=False)
+                self._claim(dataset, cell)
                 if sweep := self._trackers.get(dataset.identity, SweepTracker, dataset.grid.stop).follow(cell):
                     self._extend(dataset, sweep)
 
@@ -104,6 +113,24 @@ class Prefetcher:
         with self._lock:
             self._enabled = False
             self._jobs.clear()
+
+    def _claim(self, dataset: Sweepable, cell: Cell) -> bool:
+        is_new = (dataset.identity, cell) not in self._done
+        self._done[dataset.identity, cell] = None
+        if len(self._done) > _CELLS_REMEMBERED:
+            self._done.popitem(last=False)
+        return is_new
+
+    def _claim_batch(self, dataset: Sweepable, sweep: Sweep, positions: range) -> list[list[Cell]]:
+        """In groups of neighbours. From a server, a cell brings those of its cube that the sweep will soon reach."""
+        order = sweep.order
+        cells = [cell for position in positions if (cell := order.cell(position))]
+        groups = [[cell] for cell in cells]
+        if dataset.is_remote and dataset.is_packed:
+            soon = range(positions.start, sweep.head + 1 + self._room // dataset.cached_bytes)
+            cubes = cubes_around(cells, dataset.grid)
+            groups = [[cell for cell in cube.points() if order.position(cell) in soon] for cube in cubes]
+        return [claimed for group in groups if (claimed := [cell for cell in group if self._claim(dataset, cell)])]
 
     def _extend(self, dataset: Sweepable, sweep: Sweep) -> None:
         # How far the reader has come sets how far we go, so that a short run wastes little. Reads out of order come
@@ -128,8 +155,8 @@ class Prefetcher:
                     self._workers -= 1
                     return
                 dataset, sweep, order, positions = self._jobs.popleft()
-            cells = [order.cell(position) for position in positions if order is sweep.order]
+                groups = self._claim_batch(dataset, sweep, positions) if order is sweep.order else []
             try:
-                dataset.preload([cell for cell in cells if cell and (dataset.identity, cell) not in self._read])
+                dataset.preload(groups)
             except Exception as error:
                 log.debug("prefetch gave up: %s", error)

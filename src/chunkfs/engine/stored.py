@@ -20,7 +20,6 @@ from chunkfs.scheduler import REQUESTS_IN_FLIGHT
 from chunkfs.storage.ranges import Span, merge
 
 _BATCH = 1024
-_SMALL_BYTES = 64 << 10
 
 
 class _Census(NamedTuple):
@@ -41,7 +40,6 @@ class StoredChunks(ChunkSource[Location]):
         self._engine = engine
         self._store = volume.store
         self.is_remote = self._store is not None and self._store.is_remote
-        self._is_small_and_local = self.chunk_bytes <= _SMALL_BYTES and not self.is_remote
         # No encoding makes a chunk this large, so a longer one is damage and is not worth the memory.
         self._stored_limit = 4 * self.chunk_bytes + (16 << 20)
         self._parts: PartPolicy | None = None
@@ -54,9 +52,12 @@ class StoredChunks(ChunkSource[Location]):
         if self.is_remote:
             self._engine.asked_server_at = time.monotonic()
         try:
-            return self.volume.locate(cell)
+            location = self.volume.locate(cell)
         except Exception as error:
             raise as_source_error(error, f"the index for cell {list(cell)}")  # noqa: B904
+        if location is not None:
+            self.is_packed = location.stop is not None
+        return location
 
     def mtime(self, version: Location) -> float:
         return version.file.stat.mtime
@@ -116,10 +117,6 @@ class StoredChunks(ChunkSource[Location]):
 
     def working_bytes(self, count: int) -> int:
         return self.chunk_bytes * (min(count, REQUESTS_IN_FLIGHT if self.is_remote else 1) + min(count, 1))
-
-    def is_cheap(self, version: Location) -> bool:
-        # The kernel reads ahead within a file. A file of its own may be a round trip away, as on NFS.
-        return self._is_small_and_local and version.stop is not None
 
     def stored_bytes(self, version: Location) -> int:
         return (version.stop or version.file.size) - version.start

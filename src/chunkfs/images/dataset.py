@@ -26,6 +26,7 @@ Sources = Sequence[Found]  # the source chunks under a cell
 _MOST_TO_PROBE = 4096
 _BATCH = 256
 _FETCH_BYTES = 8 << 20
+_SMALL_BYTES = 64 << 10
 
 
 class Dataset:
@@ -56,7 +57,21 @@ class Dataset:
         self.fill_value: np.generic = self.dtype.type(0) if self._shows_fill else self.blank  # of absent chunks
         self._assembler = Assembler(window, geometry)
         self._is_one_to_one = geometry.is_direct and not geometry.shares_sources
+        self._is_small_and_local = self._is_one_to_one and self.cached_bytes <= _SMALL_BYTES and not self.is_remote
         self._cost_of_one = self.chunk_bytes + self.source.working_bytes(1)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether neighbouring chunks may be fetched in one request."""
+        return self._is_one_to_one and self.source.is_packed
+
+    @property
+    def is_cheap(self) -> bool:
+        """Whether reading a chunk again costs about as little as keeping it.
+
+        The kernel reads ahead within a file, but a file of its own may be a round trip away, as on NFS.
+        """
+        return self._is_small_and_local and self.source.is_packed
 
     def with_chunks(self, chunk_shape: Vector) -> "Dataset":
         return Dataset(self.window.with_chunks(chunk_shape), self.engine, declares_fill=self._declares_fill)
@@ -89,9 +104,6 @@ class Dataset:
             sources = [chunk for chunk in sources if (self.source.identity, *chunk) not in self.engine.cache]
         return self.chunk_bytes + self.source.working_bytes(len(sources))
 
-    def is_cheap(self, sources: Sources) -> bool:
-        return self._is_one_to_one and len(sources) == 1 and self.source.is_cheap(sources[0][1])
-
     def load(self, cell: Cell, sources: Sources) -> NDArray[Any]:
         """Through the cache."""
         return self.engine.cache.get(self.key(cell, sources), self.build, cell, sources)
@@ -111,7 +123,7 @@ class Dataset:
         for position, (cell, sources) in enumerate(chunks):
             if self.is_remote and position % step == 0:  # a request for each chunk in turn would leave the CPUs idle
                 with contextlib.suppress(SourceError):  # met again when the damaged chunk's turn comes
-                    self.preload([cell for cell, _ in chunks[position : position + step]])
+                    self.preload([[cell] for cell, _ in chunks[position : position + step]])
             with self.engine.budget.take(self.cost(sources)):
                 voxels = self.engine.cache.pop(self.key(cell, sources))
                 voxels = self.build(cell, sources) if voxels is None else voxels
@@ -120,17 +132,17 @@ class Dataset:
                 yield cell, voxels
                 del voxels  # with its lease
 
-    def preload(self, cells: Sequence[Cell]) -> None:
-        """Bring chunks into the cache, if there is memory to spare."""
+    def preload(self, groups: Sequence[Sequence[Cell]]) -> None:
+        """Bring chunks into the cache, if there is memory to spare. A group's cells probably share their index."""
         if not self.source.is_stored:  # computing one may take minutes, and no reader's leaving would stop it
             return
-        found = zip(cells, self.source.map(self.find, cells), strict=True)
-        chunks = [(cell, sources) for cell, sources in found if sources]
-        groups = [[chunk] for chunk in chunks]
+        found = self.source.map(lambda cells: [(cell, self.find(cell)) for cell in cells], groups)
+        chunks = [(cell, sources) for group in found for cell, sources in group if sources]
+        requests = [[chunk] for chunk in chunks]
         if self._is_one_to_one:
             neighbours = self.source.neighbours([sources[0] for _, sources in chunks])
-            groups = [[chunks[position] for position in positions] for positions in neighbours]
-        list(self.source.map(self._preload, groups))
+            requests = [[chunks[position] for position in positions] for positions in neighbours]
+        list(self.source.map(self._preload, requests))
 
     def scan(self, cells: Box | None = None) -> Iterator[list[Cell] | SourceError]:
         """The cells that exist, each once, in batches that follow the source's files; see `Volume.scan`."""

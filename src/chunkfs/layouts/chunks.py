@@ -132,7 +132,7 @@ class ChunkFile(FileEntry):
         self.nbytes = 400 * len(sources)
 
     def open(self) -> Content:
-        kind = CheapContent if self._files.dataset.is_cheap(self._sources) else ChunkContent
+        kind = CheapContent if self._files.dataset.is_cheap else ChunkContent
         return kind(self._files, self._cell, self._sources)
 
 
