@@ -15,7 +15,8 @@ from support.mounts import CHUNKFS
 @contextmanager
 def _mounted(command: list[Any], flags: tuple[Any, ...] = ()) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
-        subprocess.run([*command, folder, *map(str, flags)], check=True, timeout=60)
+        # subprocess's own time-out would poll, and so round the time to 50 ms.
+        subprocess.run(["timeout", "60", *command, folder, *map(str, flags)], check=True)
         try:
             yield Path(folder)
         finally:
