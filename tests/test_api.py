@@ -375,3 +375,11 @@ def test_the_examples_in_the_docs_run(source):
     examples = [example for example in examples if "napari" not in example]  # that one runs with napari's tests
     exec("".join(examples).replace("/data/em", str(source)), names)
     assert names["mean"] == VOXELS.mean()
+
+
+def test_a_plain_source_waits_for_no_feature_that_it_does_not_use(tmp_path):
+    script = "import sys, chunkfs; chunkfs.open(sys.argv[1]); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script, write_n5(tmp_path, noise(8))], text=True).split()
+    assert "chunkfs.formats.n5" in loaded
+    unused = ["disk_cache", "images.levels", "formats.wkw.dataset", "formats.tiff", "formats.hdf5", "layouts.zarr"]
+    assert not {f"chunkfs.{name}" for name in unused} & set(loaded)

@@ -16,7 +16,7 @@ def test_what_is_kept_never_outweighs_the_capacity(puts):
         cache.put(key, bytes(size))
         assert sum(len(cache.peek(key) or b"") for key in range(10)) <= cache.used <= 10_000
     for key in range(10):
-        cache.discard(key)
+        cache.pop(key)
     assert cache.used == 0
 
 

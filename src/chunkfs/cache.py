@@ -130,8 +130,6 @@ class Cache:
             self.used -= weight
             return self._oversized.pop(key, (value, 0))[0]
 
-    discard = pop
-
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()

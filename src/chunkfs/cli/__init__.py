@@ -1,5 +1,6 @@
 """The `chunkfs` command. Commands import what they need when they run, so that --help answers at once."""
 
+import gc
 import logging
 import os
 import signal
@@ -72,6 +73,7 @@ def main() -> NoReturn:
             traceback.print_exc()
         click.echo(f"chunkfs: {printable(_message(error))}", err=True)
         code = 3 if isinstance(error, FuseUnavailableError) else 2 if isinstance(error, OptionError) else 1
+    gc.freeze()  # spares the interpreter a last collection of everything
     sys.exit(code or 0)
 
 

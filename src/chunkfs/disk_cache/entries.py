@@ -96,10 +96,7 @@ class DiskCache:
             log.warning("%s; what is not in it will be fetched or computed each time", printable(self.failure))
 
 
-def open_disk_cache(access: AccessOptions, sources: Iterable[str]) -> DiskCache | None:
-    path = access.disk_cache
-    if path is None:
-        return None
+def open_disk_cache(path: str, access: AccessOptions, sources: Iterable[str]) -> DiskCache:
     if access.mountpoint and is_inside(path, access.mountpoint):
         raise OptionError(f"--disk-cache {path} lies inside the mount point; choose another place")
     if any(is_inside_source(path, source) for source in sources):

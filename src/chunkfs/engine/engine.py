@@ -10,7 +10,6 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 from chunkfs.cache import Cache
-from chunkfs.disk_cache import open_disk_cache
 from chunkfs.engine.budget import Budget
 from chunkfs.engine.cpus import usable_cpus
 from chunkfs.engine.prefetch import Prefetcher
@@ -28,7 +27,11 @@ _RECENT_SECONDS = 0.1
 
 class Engine:
     def __init__(self, access: AccessOptions, sources: Iterable[str] = ()) -> None:
-        self.disk = open_disk_cache(access, sources)
+        self.disk = None
+        if access.disk_cache is not None:
+            from chunkfs.disk_cache import open_disk_cache
+
+            self.disk = open_disk_cache(access.disk_cache, access, sources)
         # Half the time to live is ours. The kernel, or an HTTP client, may keep our answer for the other half.
         self.cache = Cache(access.cache_size, access.ttl / 2, self.disk)
         self.budget = Budget(max(_LEAST_BUDGET, access.cache_size))

@@ -1,7 +1,6 @@
 """--crop, which counts in base voxels from the origin of the source's own space."""
 
 import math
-from fractions import Fraction
 
 from chunkfs.errors import OptionError
 from chunkfs.formats.nodes import Level
@@ -29,6 +28,8 @@ def cropped(level: Level, finest: Level, shown: tuple[int, ...], crop: tuple[Ran
     extent = extent_of(level)
     if crop is None:
         return extent
+    from fractions import Fraction  # slow to import
+
     start, stop = list(extent.start), list(extent.stop)
     scale, base, shifts = scale_of(level), base_scale_of(level, finest), shift_of(level, finest)
     for axis, (low, high) in spread("--crop", crop, level, shown).items():

@@ -19,7 +19,6 @@ from chunkfs.images.components import Component, components, parse_dtype
 from chunkfs.images.cropping import cropped
 from chunkfs.images.dataset import Dataset
 from chunkfs.images.image import Image, ImageForm, ImageLevel
-from chunkfs.images.levels.pyramid import with_computed_levels
 from chunkfs.images.thrashing import cache_warnings
 from chunkfs.images.window import Window
 from chunkfs.limits import MAX_CHUNK_BYTES
@@ -183,7 +182,9 @@ class Planner:
         # Never lower than the source's own: Paintera hands out new ids from there.
         max_id = max((value for value in (known_id, given_id) if value is not None and is_labels), default=None)
         image = replace(image, is_labels=is_labels, is_not_labels=options.labels is False, max_id=max_id)
-        if image.is_pyramid:
+        if image.is_pyramid and options.levels:
+            from chunkfs.images.levels.pyramid import with_computed_levels
+
             image = with_computed_levels(image, options, self.form)
         return replace(image, is_recalibrated=self.is_recalibrating, warnings=(*warnings, *cache_warnings(image)))
 

@@ -4,10 +4,13 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, cast
 
 from chunkfs.images.dataset import Dataset
 from chunkfs.images.image import Image
-from chunkfs.images.levels.computed import ComputedChunks
+
+if TYPE_CHECKING:
+    from chunkfs.images.levels.computed import ComputedChunks
 
 _SCREEN = 2048  # voxels: a viewer shows about so many along each side, however large the plane is
 _MANY_TIMES = 8
@@ -24,8 +27,9 @@ def cache_warnings(image: Image) -> Iterator[str]:
 
 
 def _level_need(dataset: Dataset, space: tuple[int, ...]) -> tuple[int, int]:
-    if not isinstance(source := dataset.source, ComputedChunks):
+    if dataset.source.is_stored:
         return _need(dataset, space)
+    source = cast("ComputedChunks", dataset.source)
     if not source.halves_slabs:
         return _need(source.finer, space)
     factors = source.halving.factors

@@ -175,7 +175,7 @@ class ChunkContent(Content):
             self._held = None
             held[1].end()
         if is_copied:
-            self._files.dataset.engine.cache.discard(self.stamp)  # the next chunk can reuse the warm memory
+            self._files.dataset.engine.cache.pop(self.stamp)  # the next chunk can reuse the warm memory
 
     def _parts(self) -> Sequence[Bytes]:
         """A large chunk is held while it is read, so that it is decoded once even if the cache has no room for it."""

@@ -175,7 +175,7 @@ class RemoteStore(Store):
             kept = (self, key, version)
             whole: bytes | None = self.cache.peek(kept)
             if stop is None and whole is not None:
-                self.cache.discard(kept)  # the caller caches what it makes of it
+                self.cache.pop(kept)  # the caller caches what it makes of it
                 return whole
             if whole is not None:
                 self.cache.put(kept, whole)  # marks it as used

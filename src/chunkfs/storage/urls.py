@@ -1,6 +1,5 @@
 """URLs as people paste them, and as messages may show them. No I/O, and light to import."""
 
-import hashlib
 import posixpath
 import re
 from base64 import b64encode
@@ -39,6 +38,8 @@ class Site(NamedTuple):
     @property
     def selector(self) -> str:
         """A hash of what may make the server answer with other bytes: the user, and a query that is no known token."""
+        import hashlib  # it loads OpenSSL, which a local mount does not need
+
         user, parts = self.login.partition(":")[0], self.query.split("&")
         chosen = [part for part in (user, *parts) if part and not _CREDENTIAL.fullmatch(part)]
         return hashlib.blake2b(ascii(chosen).encode(), digest_size=16).hexdigest() if chosen else ""

@@ -2,12 +2,13 @@
 
 from chunkfs.errors import SourceError, UnlistableError
 from chunkfs.formats.nodes import Node, Opener, Pyramid
-from chunkfs.formats.wkw.dataset import PROPERTIES, open_dataset
 from chunkfs.formats.wkw.files import HEADER_FILE, first_subfolders, index_in, unfinished_warnings
 from chunkfs.formats.wkw.header import HEADER_BYTES, MAGIC, VERSION
 from chunkfs.formats.wkw.history import check_properties_not_lost
 from chunkfs.formats.wkw.mag import Mag, needs_listing, open_file, open_layer, open_mag, seems_to_be_mag
 from chunkfs.storage import File, Place
+
+PROPERTIES = "datasource-properties.json"
 
 
 def recognise(place: Place, opener: Opener) -> Node | None:
@@ -18,6 +19,8 @@ def recognise(place: Place, opener: Opener) -> Node | None:
         return open_file(file) if file and _is_wkw(file) else None
     properties, header = place.store.map(Place.file, [place / PROPERTIES, place / HEADER_FILE])
     if properties:
+        from chunkfs.formats.wkw.dataset import open_dataset
+
         return open_dataset(properties, opener)
     check_properties_not_lost(place / PROPERTIES)
     if header:

@@ -19,8 +19,6 @@ from chunkfs.formats.wkw.volume import WkwVolume
 from chunkfs.grid import Box, add
 from chunkfs.storage import File, Place, Presence
 
-PROPERTIES = "datasource-properties.json"
-
 
 def open_dataset(file: File, opener: Opener) -> FixedGroup:
     properties = read_json(file)

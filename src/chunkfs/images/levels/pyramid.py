@@ -27,7 +27,7 @@ def with_computed_levels(image: Image, options: ViewOptions, form: ImageForm) ->
             return len(levels) >= options.levels
         return len(levels) >= _MOST_LEVELS or _fits_one_chunk(last, is_block_given)
 
-    while options.levels and levels[-1].calibration.space and levels[-1].data_box.size and not is_enough(levels[-1]):
+    while levels[-1].calibration.space and levels[-1].data_box.size and not is_enough(levels[-1]):
         levels.append(_coarser(levels[-1], method, is_block_given, form))
     return replace(image, levels=tuple(levels))
 
