@@ -1,5 +1,6 @@
 """Each race times chunkfs and a peer at the same work, in turn, and checks what both read."""
 
+import os
 import random
 import subprocess
 import tempfile
@@ -24,6 +25,7 @@ from support.servers import delayed_server
 PRECOMPUTED = "neuroglancer_precomputed"
 CELLS = list(np.ndindex(8, 8, 8))
 DELAY = 0.030
+MOST_STOLEN = 0.1  # of the time
 
 Runner = Callable[[], float]  # does the work once from a fresh start, and gives the seconds
 
@@ -35,25 +37,33 @@ class Race(NamedTuple):
     peer: str
     theirs: Runner
     target: float | None = None
-    others: tuple[
-        Runner, ...
-    ] = ()  # for a comparison with the converted copy: the format's own library, and a raw copy
+    others: tuple[Runner, ...] = ()  # beside the converted copy: the format's own library, and a raw copy
 
 
 def timed(setup: Callable[[], AbstractContextManager[Any]], read: Callable[[Any], Any], truth: Any) -> Runner:
     """Only `read` is timed. It gives an array, or a function that puts one together from what it read."""
 
-    def run() -> float:
+    def attempt() -> tuple[float, float]:
         expected = truth()
         np.ones(1 << 29, np.uint8)  # a virtual machine hands idle memory back, and is slow to get it again
         with setup() as place:
-            start = time.perf_counter()
+            start, stolen = time.perf_counter(), stolen_seconds()
             result = read(place)
-            seconds = time.perf_counter() - start
+            seconds, stolen = time.perf_counter() - start, stolen_seconds() - stolen
             assert np.array_equal(result() if callable(result) else result, expected), "wrong voxels"
-        return seconds
+        return stolen / seconds, seconds
+
+    def run() -> float:
+        """Once more if the host of a virtual machine held its processors back, and then the less disturbed counts."""
+        first = attempt()
+        return (first if first[0] < MOST_STOLEN else min(first, attempt()))[1]
 
     return run
+
+
+def stolen_seconds() -> float:
+    """For each processor, on average."""
+    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK") / (os.cpu_count() or 1)
 
 
 def box(cell: tuple[int, ...]) -> tuple[slice, ...]:
@@ -181,11 +191,14 @@ def races(volumes: Volumes) -> list[Race]:
         Race("remote", "Gzip shards, 30 ms per request", timed(remote, s0, image),
              "tensorstore directly", timed(partial(remote, mounted=False), own, image), 1.75),
         Race("as-zarr3", "Gzip shards as `--layout zarr3`",
-             timed(mount("shards", "--layout", "zarr3"), partial(s0, driver="zarr3"), image), "as N5", shards, 1.1),
+             timed(mount("shards", "--layout", "zarr3"), partial(s0, driver="zarr3"), image),
+             "the N5 layout", shards, 1.1),
         Race("as-precomputed", "Gzip shards as `--layout precomputed`",
-             timed(mount("shards", "--layout", "precomputed"), own, image), "as N5", shards),
+             timed(mount("shards", "--layout", "precomputed"), own, image),
+             "the N5 layout", shards),
         Race("as-tiff", "Gzip shards as `--layout tiff`, read by tifffile",
-             timed(mount("shards", "--layout", "tiff"), lambda root: read_slices(root / "s0"), image), "as N5", shards),
+             timed(mount("shards", "--layout", "tiff"), lambda root: read_slices(root / "s0"), image),
+             "the N5 layout", shards),
         Race("scattered", "Scattered boxes from Blosc2 slabs, `--block-size 64 --cache-size 128M`",
              timed(mount("slabs", "--block-size", 64, "--cache-size", "128M"),
                    lambda root: scattered(lambda cell: memoryview(read_file(root / "s0", cell))[16:]), slabs),
