@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from chunkfs.cli.ending import prompt_interrupts
 from chunkfs.errors import ChunkfsError, printable
 from chunkfs.options import TreeSpec
+from chunkfs.tuning import tune_process
 
 if TYPE_CHECKING:
     from chunkfs.tree import Tree
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 @contextmanager
 def open_tree(spec: TreeSpec, quiet: bool = False) -> Iterator["Tree"]:
     """`quiet` is for a command that itself reports what the tree would log."""
+    tune_process()
     from chunkfs.tree import Tree
 
     # Warnings wait for the end, so that one which turns out to be the command's error is not said twice.
