@@ -144,11 +144,20 @@ def test_a_cutout_of_a_remote_volume_fetches_little_beyond_its_rows(monkeypatch,
     assert 0 < cells_asked_ahead(monkeypatch, dataset, np.ndindex(12, 8)) <= 3 * 12 * 8
 
 
-@pytest.mark.parametrize(("room", "planes"), [(512, {0, 1}), (32, {0})])
-def test_neighbours_in_a_remote_shard_come_along_if_the_cache_can_keep_them_until_their_turn(monkeypatch, room, planes):
-    dataset = Recorder((8, 8, 8))
-    dataset.is_packed = True
-    cells_asked_ahead(monkeypatch, dataset, np.ndindex(1, 1, 4), room)
+@pytest.mark.parametrize("shape", [(1, 8, 8), (1, 4, 4), (4, 4, 4), (8, 8, 8)])
+def test_a_small_cutout_of_remote_shards_fetches_no_cubes(monkeypatch, shape):
+    plain, packed = Recorder((32, 64, 64)), Recorder((32, 64, 64))
+    packed.is_packed = True
+    for dataset in (plain, packed):
+        cells_asked_ahead(monkeypatch, dataset, np.ndindex(shape))
+    assert packed.cells == plain.cells != []
+
+
+@pytest.mark.parametrize(("is_packed", "room", "planes"), [(True, 512, {0, 1}), (True, 32, {0}), (False, 512, {0})])
+def test_neighbours_in_a_remote_shard_come_along_if_the_cache_can_keep_them(monkeypatch, is_packed, room, planes):
+    dataset = Recorder((8, 16, 16))
+    dataset.is_packed = is_packed
+    cells_asked_ahead(monkeypatch, dataset, np.ndindex(1, 2, 16), room)
     assert {x for x, _, _ in dataset.cells} == planes
     assert len(set(dataset.cells)) == len(dataset.cells)
 

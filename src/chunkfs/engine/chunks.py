@@ -24,7 +24,7 @@ class ChunkSource(ABC, Generic[Version]):
     """
 
     is_remote = False  # whether reads mostly wait, so that it pays to have many in flight
-    is_packed = False  # whether the chunks that have been found share files
+    is_packed = False  # see `Volume.is_packed`
     is_stored = True  # whether its chunks are the source's own
 
     def __init__(

@@ -15,7 +15,8 @@ from chunkfs.scheduler import scheduler
 log = logging.getLogger(__name__)
 
 _CELLS_REMEMBERED = 4096
-_REMOTE_EAGERNESS = 8  # cells fetched ahead for each that has been read
+_REMOTE_CELLS_PER_READ = 8
+_READS_BEFORE_CUBES = 9  # the rows of most cutouts are shorter
 _SWEEPS_REMEMBERED = 32
 
 
@@ -23,11 +24,9 @@ class Sweepable(Protocol):
     identity: int
     grid: Box
     is_remote: bool
+    is_packed: bool
     chunk_bytes: int
     cached_bytes: int  # what a chunk takes up in the cache, where a split one brings its whole source
-
-    @property
-    def is_packed(self) -> bool: ...
 
     def preload(self, groups: Sequence[Sequence[Cell]]) -> None: ...
 
@@ -57,10 +56,10 @@ def next_batch(sweep: Sweep, pace: Pace, chunk_bytes: int, depth: int) -> range:
     return range(first, min(last + 1, sweep.order.length) if last <= sweep.head + depth else first)
 
 
-def eagerness(sweep: Sweep, recent: Sequence[Sweep]) -> int:
-    """Low once other sweeps have left more unread than they read, as the rows of a cutout do."""
+def cells_per_read(sweep: Sweep, recent: Sequence[Sweep]) -> int:
+    """How many to fetch ahead. Low once other sweeps left more unread than they read, as a cutout's rows do."""
     waste = sum(other.frontier - other.head - other.reads for other in recent if other is not sweep)
-    return 1 if waste > 0 else _REMOTE_EAGERNESS
+    return 1 if waste > 0 else _REMOTE_CELLS_PER_READ
 
 
 def cubes_around(cells: Sequence[Cell], grid: Box) -> list[Box]:
@@ -126,21 +125,23 @@ class Prefetcher:
         order = sweep.order
         cells = [cell for position in positions if (cell := order.cell(position))]
         groups = [[cell] for cell in cells]
-        if dataset.is_remote and dataset.is_packed:
-            soon = range(positions.start, sweep.head + 1 + self._room // dataset.cached_bytes)
-            cubes = cubes_around(cells, dataset.grid)
+        if dataset.is_remote and dataset.is_packed and sweep.reads >= _READS_BEFORE_CUBES:
+            reach = min(2 * self._depth(dataset, sweep), self._room // dataset.cached_bytes)
+            soon, cubes = range(positions.start, sweep.head + 1 + reach), cubes_around(cells, dataset.grid)
             groups = [[cell for cell in cube.points() if order.position(cell) in soon] for cube in cubes]
         return [claimed for group in groups if (claimed := [cell for cell in group if self._claim(dataset, cell)])]
 
+    def _depth(self, dataset: Sweepable, sweep: Sweep) -> int:
+        """How many cells to be ahead. It follows how far the reader has come, so that a short run wastes little."""
+        # Reads out of order come from several threads, which keep local processors busy by themselves but cannot
+        # hide a server's latency.
+        depth = cells_per_read(sweep, self._sweeps) * sweep.reads if dataset.is_remote else sweep.orderly_reads - 2
+        return min(depth, self._room // dataset.cached_bytes)
+
     def _extend(self, dataset: Sweepable, sweep: Sweep) -> None:
-        # How far the reader has come sets how far we go, so that a short run wastes little. Reads out of order come
-        # from several threads, which keep local processors busy by themselves but cannot hide a server's latency.
-        earned = sweep.orderly_reads - 2
-        if dataset.is_remote:
-            if sweep not in self._sweeps:
-                self._sweeps.append(sweep)
-            earned = eagerness(sweep, self._sweeps) * sweep.reads
-        pace, depth = pace_for(dataset.is_remote, self._threads), min(earned, self._room // dataset.cached_bytes)
+        if dataset.is_remote and sweep not in self._sweeps:
+            self._sweeps.append(sweep)
+        pace, depth = pace_for(dataset.is_remote, self._threads), self._depth(dataset, sweep)
         sweep.frontier = max(sweep.frontier, sweep.head)
         while len(self._jobs) < pace.batches and (batch := next_batch(sweep, pace, dataset.chunk_bytes, depth)):
             sweep.frontier = batch[-1]
@@ -155,8 +156,9 @@ class Prefetcher:
                     self._workers -= 1
                     return
                 dataset, sweep, order, positions = self._jobs.popleft()
-                groups = self._claim_batch(dataset, sweep, positions) if order is sweep.order else []
             try:
+                with self._lock:
+                    groups = self._claim_batch(dataset, sweep, positions) if order is sweep.order else []
                 dataset.preload(groups)
             except Exception as error:
                 log.debug("prefetch gave up: %s", error)

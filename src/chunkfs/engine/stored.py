@@ -22,7 +22,7 @@ from chunkfs.storage.ranges import Span, merge
 _BATCH = 1024
 
 
-class _Census(NamedTuple):
+class _FullScan(NamedTuple):
     """What one scan of a whole volume found."""
 
     cells: NDArray[np.int64]  # a row for each
@@ -40,6 +40,7 @@ class StoredChunks(ChunkSource[Location]):
         self._engine = engine
         self._store = volume.store
         self.is_remote = self._store is not None and self._store.is_remote
+        self.is_packed = volume.is_packed
         # No encoding makes a chunk this large, so a longer one is damage and is not worth the memory.
         self._stored_limit = 4 * self.chunk_bytes + (16 << 20)
         self._parts: PartPolicy | None = None
@@ -52,12 +53,9 @@ class StoredChunks(ChunkSource[Location]):
         if self.is_remote:
             self._engine.asked_server_at = time.monotonic()
         try:
-            location = self.volume.locate(cell)
+            return self.volume.locate(cell)
         except Exception as error:
             raise as_source_error(error, f"the index for cell {list(cell)}")  # noqa: B904
-        if location is not None:
-            self.is_packed = location.stop is not None
-        return location
 
     def mtime(self, version: Location) -> float:
         return version.file.stat.mtime
@@ -96,9 +94,9 @@ class StoredChunks(ChunkSource[Location]):
         if self.volume.scans_everything and cells != self.grid:
             # Listing a regridded dataset asks for one small box after another.
             cache = self._engine.cache
-            if census := cache.get((self.identity, "census", cache.epoch()), self._take_census):
-                yield from (error.detached() for error in census.errors)
-                rows = census.cells[slice(*census.cells[:, 0].searchsorted([cells.start[0], cells.stop[0]]))]
+            if scan := cache.get((self.identity, "scan", cache.epoch()), self._scan_all):
+                yield from (error.detached() for error in scan.errors)
+                rows = scan.cells[slice(*scan.cells[:, 0].searchsorted([cells.start[0], cells.stop[0]]))]
                 rows = rows[((rows >= cells.start) & (rows < cells.stop)).all(axis=1)]
                 yield from (list(map(tuple, rows[at : at + _BATCH].tolist())) for at in range(0, len(rows), _BATCH))
                 return
@@ -127,7 +125,7 @@ class StoredChunks(ChunkSource[Location]):
     def map(self, function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
         return map(function, items) if self._store is None else self._store.map(function, items)
 
-    def _take_census(self) -> _Census | None:
+    def _scan_all(self) -> _FullScan | None:
         """None if there are too many cells to keep."""
         batches, errors, size = [np.empty((0, len(self.shape)), np.int64)], [], 0
         for batch in self.volume.scan(self.grid):
@@ -138,7 +136,7 @@ class StoredChunks(ChunkSource[Location]):
                 if (size := size + batches[-1].nbytes) > MAX_INDEX_BYTES // 4:
                     return None
         cells = np.concatenate(batches)
-        return _Census(cells[cells[:, 0].argsort(kind="stable")], tuple(errors[:_BATCH]))
+        return _FullScan(cells[cells[:, 0].argsort(kind="stable")], tuple(errors[:_BATCH]))
 
     def _requests(self, chunks: Sequence[Found]) -> list[tuple[Location, list[int]]]:
         """The reads that fetch these chunks, each with the positions in `chunks` of those that it covers."""

@@ -29,8 +29,8 @@ class Location(NamedTuple):
 class Volume(ABC):
     """An array stored as a regular grid of chunks that starts at index 0. Thread-safe.
 
-    Axes are in N5 order, and channels are just another axis. `dtype` may be any NumPy type of fixed size: the view
-    maps it to one that N5 has.
+    Axes are in N5 order, x first, and channels are just another axis. `dtype` may be any NumPy type of fixed size:
+    `images.components` turns it into plain numbers.
 
     Subclasses are frozen dataclasses of hashable values, and keep indexes in the cache (`File.cached`). Metadata is
     read again from time to time, and what was decoded stays valid exactly if the new volume equals the old. The same
@@ -60,6 +60,11 @@ class Volume(ABC):
     @property
     def scans_everything(self) -> bool:
         """Whether `scan` costs as much for a part of the grid as for all, as when all chunks lie in one folder."""
+        return False
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether an aligned cube of cells shares one index and lies close together in one file."""
         return False
 
     @property

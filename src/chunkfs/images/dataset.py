@@ -57,21 +57,10 @@ class Dataset:
         self.fill_value: np.generic = self.dtype.type(0) if self._shows_fill else self.blank  # of absent chunks
         self._assembler = Assembler(window, geometry)
         self._is_one_to_one = geometry.is_direct and not geometry.shares_sources
-        self._is_small_and_local = self._is_one_to_one and self.cached_bytes <= _SMALL_BYTES and not self.is_remote
+        self.is_packed = self._is_one_to_one and self.source.is_packed
+        # Reading such a chunk again costs about as little as keeping it, and the kernel reads ahead within its file.
+        self.is_cheap = self.is_packed and not self.is_remote and self.cached_bytes <= _SMALL_BYTES
         self._cost_of_one = self.chunk_bytes + self.source.working_bytes(1)
-
-    @property
-    def is_packed(self) -> bool:
-        """Whether neighbouring chunks may be fetched in one request."""
-        return self._is_one_to_one and self.source.is_packed
-
-    @property
-    def is_cheap(self) -> bool:
-        """Whether reading a chunk again costs about as little as keeping it.
-
-        The kernel reads ahead within a file, but a file of its own may be a round trip away, as on NFS.
-        """
-        return self._is_small_and_local and self.source.is_packed
 
     def with_chunks(self, chunk_shape: Vector) -> "Dataset":
         return Dataset(self.window.with_chunks(chunk_shape), self.engine, declares_fill=self._declares_fill)

@@ -43,6 +43,10 @@ class WkwVolume(Volume):
         shape, block = (*stop_xyz, header.channels), (*[header.block_side] * 3, header.channels)
         return cls(shape=shape, chunk_shape=block, dtype=header.dtype, place=place, header=header, only_file=only_file)
 
+    @property
+    def is_packed(self) -> bool:
+        return True
+
     def locate(self, cell: Cell) -> Location | None:
         x, y, z, _ = cell
         morton = self._morton

@@ -87,6 +87,10 @@ class ShardedVolume(ZarrVolume):
     shard: Shard
 
     @property
+    def is_packed(self) -> bool:
+        return True
+
+    @property
     def files(self) -> Box:
         return self.grid.cells(self.shard.counts)
 

@@ -24,6 +24,10 @@ class ShardedVolume(Volume):
     morton: MortonGrid
     encoding: Encoding
 
+    @property
+    def is_packed(self) -> bool:
+        return self.shards.sharding.preshift_bits >= 3  # the bits of a key that tell the cells of a cube apart
+
     def locate(self, cell: Cell) -> Location | None:
         span = self.shards.find(self.morton.key(cell))
         return None if span is None else Location(*span)
