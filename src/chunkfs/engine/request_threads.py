@@ -6,15 +6,19 @@ or in the place of threads that wait for a disk or a server. A thread that only 
 node, is not replaced: another would wait too.
 """
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from chunkfs.engine.engine import Engine
 from chunkfs.scheduler import start_thread
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -96,6 +100,8 @@ class RequestThreads:
         try:
             return call(*arguments)
         except BaseException:
+            with suppress(MemoryError):
+                log.exception("internal error; please report it")
             return failure
         finally:
             thread.began = None
@@ -124,8 +130,7 @@ class RequestThreads:
         thread.native_id, self._current.thread = threading.get_native_id(), thread
         receive = self._requests.receiver()
         if thread.is_first and self._first_loop:
-            self._first_loop()
-            return
+            self._first_loop()  # if it gives up before the requests end, the loop below goes on
         while call := receive():
             self.answer(None, call)
             del call  # a waiting thread must not keep a request alive

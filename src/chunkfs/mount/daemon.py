@@ -63,7 +63,8 @@ class Daemon:
         complaints = _CapturedStderr()
 
         def on_ready() -> None:
-            sys.stderr.write(complaints.end())
+            with contextlib.suppress(OSError):  # a log on a full disk must not leave the mount half started
+                sys.stderr.write(complaints.end())
             self._mount = mount_at(self._settings.mountpoint)
             self._settled.release()
             log.info("mounted %r at %r with libfuse %d", source, self._settings.mountpoint, session.version)

@@ -1,4 +1,4 @@
-"""libfuse one request at a time, so that `RequestThreads` can decide how many threads answer."""
+"""libfuse without its pool of threads, so that `RequestThreads` can decide how many answer."""
 
 import ctypes
 import errno
