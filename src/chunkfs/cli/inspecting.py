@@ -41,7 +41,7 @@ def info(spec: TreeSpec, as_json: bool, chunk: str | None) -> None:
 
 @source_command("ls")
 @click.argument("path", default="")
-@click.option("-l", "long", is_flag=True, help="Also the mode, the size in bytes and the time of change.")
+@click.option("-l", "long", is_flag=True, help="Also the mode, the size in bytes and the modification time.")
 def ls(spec: TreeSpec, path: str, long: bool) -> None:
     """List a folder of the tree, without mounting it.
 

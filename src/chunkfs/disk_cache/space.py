@@ -16,6 +16,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from chunkfs.disk_cache.folder import CacheFolder, footprint, remove
+from chunkfs.scheduler import start_thread
 
 # As shares of the limit.
 _COUNT_AT = 0.95
@@ -65,7 +66,7 @@ class Space:
                     return self._note("claim", room)
         elif _estimate(notes) > self._limit * _COUNT_AT and all(note.kind != "closed" for note in notes):
             # Counting a large cache takes seconds, for which no reader should wait while there is room.
-            threading.Thread(target=self._count_ahead, name="chunkfs-evict", daemon=True).start()
+            start_thread(self._count_ahead, "evict")
         return claim
 
     def _count_ahead(self) -> None:

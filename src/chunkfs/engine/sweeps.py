@@ -10,7 +10,7 @@ from chunkfs.grid import Cell, Vector
 
 _READS_TO_CONFIRM = 3
 _MOST_SWEEPS = 32  # each reader may have its own
-_MOST_HUNCHES = 256
+_MOST_CANDIDATES = 256
 _MOST_DISORDER = 12  # a reader's threads overtake each other, and skip absent chunks
 
 
@@ -81,7 +81,7 @@ class SweepTracker:
         self._orders: list[Order] = [NestedOrder(grid, (*still, *axes)) for axes in nestings]
         self._orders += [MortonOrder(grid)] if len(moving) > 1 else []
         self._sweeps: list[Sweep] = []  # the most recently used first
-        self._hunches: OrderedDict[tuple[int, int], int] = OrderedDict()  # (order, position): reads in a row so far
+        self._candidates: OrderedDict[tuple[int, int], int] = OrderedDict()  # (order, position): reads in a row so far
 
     def follow(self, cell: Cell) -> Sweep | None:
         """The sweep that this read continues, if any."""
@@ -105,16 +105,16 @@ class SweepTracker:
         return False
 
     def _guess(self, cell: Cell) -> Sweep | None:
-        hunches = self._hunches
+        candidates = self._candidates
         for number, order in enumerate(self._orders):
             position = order.position(cell)
-            reads = 1 + (hunches.pop((number, position - 1), 0) or hunches.pop((number, position - 2), 0))
+            reads = 1 + (candidates.pop((number, position - 1), 0) or candidates.pop((number, position - 2), 0))
             if reads >= _READS_TO_CONFIRM:
                 self._sweeps = [Sweep(order, position, position, reads, reads), *self._sweeps[: _MOST_SWEEPS - 1]]
                 return self._sweeps[0]
-            hunches[number, position] = reads
-        while len(hunches) > _MOST_HUNCHES:
-            hunches.popitem(last=False)
+            candidates[number, position] = reads
+        while len(candidates) > _MOST_CANDIDATES:
+            candidates.popitem(last=False)
         return None
 
 

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Self
 
+from chunkfs.scheduler import start_thread
+
 if TYPE_CHECKING:
     import rich.progress
 
@@ -28,7 +30,7 @@ class Progress:
 
     def __enter__(self) -> Self:
         if sys.stderr.isatty():
-            threading.Thread(target=self._show, daemon=True).start()
+            start_thread(self._show, "progress")
         return self
 
     def __exit__(self, *details: object) -> None:
