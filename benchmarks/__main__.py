@@ -1,6 +1,7 @@
 """Time chunkfs against its peers and print the tables of docs/performance.md."""
 
 import argparse
+import compileall
 import os
 import platform
 import tempfile
@@ -8,6 +9,7 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
+import chunkfs
 from benchmarks import lab, levels, probes
 from benchmarks.data import Volumes
 from benchmarks.races import Race, races
@@ -67,6 +69,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="keep the volumes (about 4 GB) here between runs")
     parser.add_argument("--chart", type=Path, help="draw the ratios into this PNG file")
     arguments = parser.parse_args()
+    compileall.compile_dir(Path(chunkfs.__file__).parent, quiet=1)  # as an installer does, and as the peers are
     with tempfile.TemporaryDirectory() as scratch:
         volumes = Volumes((arguments.data or Path(scratch)).resolve())
         volumes.folder.mkdir(parents=True, exist_ok=True)
