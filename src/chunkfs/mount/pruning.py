@@ -29,10 +29,9 @@ class Pruner:
         self._lookups += 1
         if self._lookups >= LOOKUPS_BETWEEN_PRUNES:
             paths, self._top_level, self._lookups = self._top_level, {}, 0
-            # Not in this thread: the kernel would wait for the very request that we are answering.
-            start_thread(
-                partial(self._prune, paths.copy()), "prune"
-            )  # if there is none, the next prune makes up for it
+            # Not in this thread: the kernel would wait for the very request that we are answering. If no other can
+            # start, the next prune makes up for it.
+            start_thread(partial(self._prune, paths.copy()), "prune")
 
     def _prune(self, paths: dict[bytes, bool]) -> None:
         for path in paths:

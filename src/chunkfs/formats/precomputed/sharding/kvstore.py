@@ -49,13 +49,13 @@ class Shards(NamedTuple):
         """The keys of each minishard, or why it cannot be read. `near` limits the walk to those keys' minishards."""
         if near is not None:
             return self._keys_at(sorted(set(map(self.sharding.address, near))))
-        numbers, lost = self.census()
+        numbers, lost = self.list_shards()
         return itertools.chain(lost.values(), self.scan_shards(numbers))
 
     def scan_shards(self, numbers: Iterable[int]) -> Iterator[NDArray[np.uint64] | SourceError]:
         return self._keys_at(itertools.chain.from_iterable(self.folder.store.map(self._occupied, numbers)))
 
-    def census(self) -> tuple[Iterable[int], dict[int, SourceError]]:
+    def list_shards(self) -> tuple[Iterable[int], dict[int, SourceError]]:
         """The shards that may exist, and those of which a copy has left only a temporary file."""
         found, leftovers = set(), {}
         try:

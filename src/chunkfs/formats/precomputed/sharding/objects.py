@@ -29,7 +29,7 @@ class ShardedFiles(LooseFiles):
         self._shards = shards
 
     def children(self) -> Iterable[Child]:
-        numbers, lost = self._shards.census()
+        numbers, lost = self._shards.list_shards()
         batches, damaged = [np.empty(0, np.uint64)], set(lost)
         for number, results in self._folder.store.map(self._scan_shard, numbers):
             for found in results:
@@ -54,7 +54,7 @@ class ShardedFiles(LooseFiles):
             for found in self._shards.scan_shards([number]):
                 if isinstance(found, SourceError):
                     raise found
-            if self._shards.open(number) is None and (error := self._shards.census()[1].get(number)):
+            if self._shards.open(number) is None and (error := self._shards.list_shards()[1].get(number)):
                 raise error
             return None
         return super()._find(name)
