@@ -52,13 +52,13 @@ def petavoxel(volumes: Volumes, minutes: float) -> Iterator[Result]:
 
 
 def sweeps(volumes: Volumes, minutes: float) -> Iterator[Result]:
-    """Ten volumes that share their files through hard links: to the daemon and the kernel, all are new."""
+    """A hundred volumes that share their files through hard links: to the daemon and the kernel, all are new."""
     truth, peaks = true_chunks(), []
     with tempfile.TemporaryDirectory(dir=volumes.folder) as folder:
-        for copy in range(10):
+        for copy in range(100):
             shutil.copytree(volumes["shards-x16"], f"{folder}/{copy}", copy_function=os.link)
         with mounts.chunkfs(folder, "--cache-size", "64M") as root, ThreadPoolExecutor(16) as pool:
-            for copy in range(10):
+            for copy in range(100):
 
                 def sweep(reader: int, dataset: Path = root / f"{copy}/s0") -> bool:
                     cells = DEEP_CELLS[512 * reader : 512 * (reader + 1)]
@@ -67,7 +67,8 @@ def sweeps(volumes: Volumes, minutes: float) -> Iterator[Result]:
                 assert all(pool.map(sweep, range(16))), "wrong voxels"
                 peaks.append(mounts.memory(root))
     yield "16 readers sweep 2 GiB with `--cache-size 64M`", f"peak {peaks[0]:.0f} MiB", peaks[0] < 320
-    yield "The same, 20 GiB", f"peak {peaks[-1]:.0f} MiB", peaks[-1] < 320
+    tenths = ", ".join(f"{peak:.0f}" for peak in peaks[9::10])
+    yield "The same, 200 GiB", f"peak after each tenth: {tenths} MiB", peaks[-1] < 320
 
 
 def long_sweep(volumes: Volumes, minutes: float) -> Iterator[Result]:
