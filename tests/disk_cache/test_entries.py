@@ -131,7 +131,8 @@ def test_it_may_be_deleted_while_in_use(folder, caplog):
     assert not caplog.records
 
 
-def test_a_full_disk_costs_one_warning(tmp_path, faulty, folder):
+def test_a_full_disk_costs_one_warning(tmp_path, faulty, folder, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # under the limit, Python would leave half a .pyc for others
     voxels = noise((64, 32, 32), "uint8")
     write_precomputed(tmp_path, voxels, chunk=(32, 32, 32))
 
