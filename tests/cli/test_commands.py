@@ -1,5 +1,7 @@
 """What the commands have in common: how they take sources, and how they word their messages."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -53,3 +55,11 @@ def test_an_error_is_said_once_and_names_its_place_once(tmp_path, command):
 def test_the_root_is_called_by_the_name_of_the_source(source, monkeypatch):
     monkeypatch.chdir(source)
     assert f"warning: {source}: ImageJ" in invoke("ls", ".", "--layout", "tiff").err
+
+
+@pytest.mark.parametrize(
+    ("failure", "code", "said"), [(EOFError("cut"), 1, "EOFError('cut')"), (KeyboardInterrupt, 130, "")]
+)
+def test_only_an_interrupt_is_reported_as_one(source, monkeypatch, failure, code, said):
+    monkeypatch.setattr("chunkfs.tree.Tree", mock.Mock(side_effect=failure))
+    assert said in invoke("info", source, code=code).err

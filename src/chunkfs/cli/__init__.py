@@ -58,12 +58,12 @@ def main() -> NoReturn:
     logging.basicConfig(format="chunkfs: warning: %(message)s")
     logging.getLogger().handlers[0].addFilter(logging.Filter("chunkfs"))  # libraries' chatter may hold URLs with tokens
     try:
-        code = chunkfs.main(arguments, "chunkfs", standalone_mode=False)
+        code = _run(arguments)
         sys.stdout.flush()
     except click.ClickException as error:
         error.show()
         code = error.exit_code
-    except (click.Abort, KeyboardInterrupt):
+    except KeyboardInterrupt:
         code = INTERRUPTED
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
@@ -75,6 +75,14 @@ def main() -> NoReturn:
         code = 3 if isinstance(error, FuseUnavailableError) else 2 if isinstance(error, OptionError) else 1
     gc.freeze()  # spares the interpreter a last collection of everything
     sys.exit(code or 0)
+
+
+def _run(arguments: list[str]) -> int | None:
+    try:
+        code: int | None = chunkfs.main(arguments, "chunkfs", standalone_mode=False)
+    except click.Abort as abort:  # click takes any EOFError for the user's Ctrl-D
+        raise abort.__context__ or KeyboardInterrupt from None
+    return code
 
 
 def _message(error: Exception) -> str:
