@@ -8,6 +8,7 @@ import zarr
 
 import chunkfs
 from chunkfs.errors import SourceError, UnlistableError
+from support.commands import invoke
 from support.readers import read_tree
 from support.servers import faulty  # noqa: F401
 from support.voxels import noise
@@ -67,6 +68,30 @@ def test_labels_in_a_folder_that_is_no_group_open_by_name(tmp_path, server):
     write_ome_zarr(tmp_path / "image/labels/cells", [VOXELS // 16])
     with chunkfs.open(f"{server.url}/image") as tree:
         np.testing.assert_array_equal(read_tree(tree, "labels/cells/s0"), VOXELS // 16)
+
+
+@both_versions
+@pytest.mark.parametrize("image", ["", "image"])
+def test_consolidated_labels_that_lost_their_metadata_are_damage(tmp_path, server, version, image):
+    root = tmp_path / "data"
+    if image:
+        write_group(root, version=version)
+    write_ome_zarr(root / image, [VOXELS], version=version)
+    labels = write_ome_group(root / image / "labels", {"labels": ["cells"]}, version=version)
+    write_ome_zarr(labels / "cells", [VOXELS // 16], version=version)
+    zarr.consolidate_metadata(str(root))
+    (labels / ("zarr.json" if version == 3 else ".zgroup")).unlink()
+    invoke("verify", f"{server.url}/data", code=1)
+    invoke("export", f"{server.url}/data", tmp_path / "out", code=1)
+    with chunkfs.open(f"{server.url}/data") as tree:
+        assert sorted(folders(tree, image)) == ["labels", "s0"]
+        np.testing.assert_array_equal(read_tree(tree, f"{image}/labels/cells/s0".lstrip("/")), VOXELS // 16)
+
+
+def test_damaged_consolidated_metadata_leaves_an_image_listable(tmp_path, server):
+    (write_ome_zarr(tmp_path / "image", [VOXELS], version=2) / ".zmetadata").write_text("{")
+    with chunkfs.open(f"{server.url}/image") as tree:
+        assert folders(tree) == ["s0"]
 
 
 @both_versions

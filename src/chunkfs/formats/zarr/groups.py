@@ -32,7 +32,7 @@ class ZarrGroup(Folder):
         try:
             return super().children()
         except UnlistableError:
-            names = _declared_children(self._group)
+            names = declared_children(self._group)
             if names is None:
                 raise
             return [Child(name, True) for name in sorted(names, key=natural_order)]
@@ -59,7 +59,7 @@ class _Members(NamedTuple):
         return sum(len(path) + 60 for path in self.paths)
 
 
-def _declared_children(group: Document) -> set[str] | None:
+def declared_children(group: Document) -> set[str] | None:
     """None if neither the group nor a group above it tells."""
     names: set[str] = set()
     owner: Document | None = group
