@@ -142,6 +142,10 @@ class Group(ABC):
     def child(self, name: str) -> "Node | None":
         """None if provably absent. A SourceError makes the child a folder that holds an error file."""
 
+    def declared_names(self) -> set[str]:
+        """The children that metadata names, whether or not they are there."""
+        return set()
+
 
 class FixedGroup(Group):
     """A group whose children are known when it is opened."""

@@ -57,6 +57,9 @@ class GroupFolder(FolderEntry):
         for name, is_folder in children:
             if name in self._builder.layout.reserved and (is_folder or self._is_container_file(name)):
                 self._warn(_left_out(name))
+        if missing := sorted(self._group.declared_names().difference(name for name, _ in children)):
+            others = f" and {len(missing) - 1:,} more" * (len(missing) > 1)
+            self._warn(f"lacks {missing[0]!r}{others}, which the metadata lists (incomplete copy?)")
         return [child for child in children if child.name not in self.hidden]
 
     def child(self, name: str) -> Entry | None:

@@ -4,10 +4,12 @@ import shutil
 
 import numpy as np
 import pytest
+import zarr
 
 import chunkfs
 from chunkfs.errors import AccessDeniedError, SourceError
 from support import zarrs
+from support.commands import invoke
 from support.readers import attributes_of, read_tree
 from support.servers import faulty  # noqa: F401
 from support.voxels import labels, noise
@@ -220,3 +222,19 @@ def test_levels_that_would_split_into_other_parts_show_as_a_plain_group(tmp_path
     assert "differ in their type" in node_of(tmp_path).warnings[0]
     with chunkfs.open(tmp_path) as tree:
         assert (read_tree(tree, "0") == FINE).all()
+
+
+@pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
+@both_versions
+@pytest.mark.parametrize("lost", ["image", "image/labels", "image/labels/cells"])
+def test_a_listed_member_that_is_gone_gets_a_warning(tmp_path, version, lost):
+    root, voxels = write_group(tmp_path / "data", version=version), noise((4, 4, 4))
+    write_ome_zarr(root / "image", [voxels], version=version)
+    labels = write_ome_group(root / "image/labels", {"labels": ["cells"]}, version=version)
+    write_ome_zarr(labels / "cells", [voxels], version=version)
+    zarr.consolidate_metadata(str(root))
+    assert "lacks" not in invoke("verify", root).err
+    shutil.rmtree(root / lost)
+    warning = f"lacks '{(root / lost).name}', which the metadata lists"
+    assert invoke("verify", root).err.count(warning) == 1
+    assert warning in invoke("export", root, tmp_path / "out").err

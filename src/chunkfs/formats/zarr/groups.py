@@ -32,10 +32,16 @@ class ZarrGroup(Folder):
         try:
             return super().children()
         except UnlistableError:
-            names = declared_children(self._group)
+            names = _declared_children(self._group)
             if names is None:
                 raise
             return [Child(name, True) for name in sorted(names, key=natural_order)]
+
+    def declared_names(self) -> set[str]:
+        try:
+            return _declared_children(self._group) or set()
+        except SourceError:  # no member depends on that metadata
+            return set()
 
     def child(self, name: str) -> Node | None:
         node = super().child(name)
@@ -59,7 +65,7 @@ class _Members(NamedTuple):
         return sum(len(path) + 60 for path in self.paths)
 
 
-def declared_children(group: Document) -> set[str] | None:
+def _declared_children(group: Document) -> set[str] | None:
     """None if neither the group nor a group above it tells."""
     names: set[str] = set()
     owner: Document | None = group

@@ -10,7 +10,7 @@ from chunkfs.formats.nodes import Group, Level, Node, Opener, Pyramid, Unopened
 from chunkfs.formats.zarr import meaning
 from chunkfs.formats.zarr.calibration import calibrate
 from chunkfs.formats.zarr.documents import Document, open_level, read_document
-from chunkfs.formats.zarr.groups import ZarrGroup, declared_children
+from chunkfs.formats.zarr.groups import ZarrGroup
 from chunkfs.formats.zarr.multiscales import Axis, Multiscale, axis_names, implied_axes, parse_multiscale
 from chunkfs.formats.zarr.transformations import Placement
 from chunkfs.formats.zarr.volumes import leftover_warnings
@@ -142,21 +142,18 @@ class _Labels(Group):
 
     def children(self) -> Iterable[Child]:
         presence = self._presence()
-        is_listed = presence is Presence.FOLDER or (presence is Presence.UNKNOWN and self._is_declared())
+        # With no listings, consolidated metadata is the one sign of a group that has lost its own.
+        is_listed = presence is Presence.FOLDER or (presence is Presence.UNKNOWN and self.declared_names())
         return [Child("labels", True)] if is_listed else []
+
+    def declared_names(self) -> set[str]:
+        return ZarrGroup(self._image, self._opener).declared_names() & {"labels"}
 
     def child(self, name: str) -> Node | None:
         presence = self._presence() if name == "labels" else Presence.ABSENT
         if presence is Presence.UNKNOWN:  # label images may lie in a folder that is no group
             return ZarrGroup(self._image, self._opener).child(name)
         return Unopened(partial(self._opener, self._place), self.mtime) if presence is Presence.FOLDER else None
-
-    def _is_declared(self) -> bool:
-        """With no listings, consolidated metadata is the one sign of a group that has lost its own."""
-        try:
-            return "labels" in (declared_children(self._image) or ())
-        except SourceError:  # the image's levels do not depend on it
-            return False
 
     def _presence(self) -> Presence:
         try:
