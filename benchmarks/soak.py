@@ -72,8 +72,8 @@ def sweeps(volumes: Volumes, minutes: float) -> Iterator[Result]:
 
 
 def long_sweep(volumes: Volumes, minutes: float) -> Iterator[Result]:
-    """As many shards and chunk files as 250 GiB would have, but each chunk of 8^3 voxels."""
-    voxels, cells, peaks = image()[:64, :64].repeat(2, 2), DEEP_CELLS, []
+    """As many shards and chunk files as 250 GiB would have, but tiny, and in so many folders that every table fills."""
+    voxels, cells, peaks = image()[:256, :256, :64], list(np.ndindex(32, 32, 8)), []
     truth = {(x, y, z): voxels[8 * x :, 8 * y :, 8 * z :][:8, :8, :8].tobytes("F") for x, y, z in cells}
     with tempfile.TemporaryDirectory(dir=volumes.folder) as folder:
         sharding = sharding_spec("identity", preshift=3, minishard=3, shard=7)
