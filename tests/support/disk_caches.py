@@ -1,12 +1,18 @@
 """Looking into a disk cache from outside."""
 
+from contextlib import suppress
+
 
 def entries_in(folder):
     return sorted(folder.glob("chunkfs-cache-v1/??/*"))
 
 
 def bytes_in(folder):
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    total = 0
+    for path in folder.glob("chunkfs-cache-v1/*/*"):
+        with suppress(FileNotFoundError):  # eviction goes on in the background
+            total += path.stat().st_size
+    return total
 
 
 def bytes_sent(server):
