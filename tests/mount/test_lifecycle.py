@@ -17,6 +17,7 @@ import pytest
 
 import chunkfs
 from chunkfs.cli.fstab import split_options
+from chunkfs.mount import table
 from support.commands import invoke
 from support.mounts import (
     CHUNKFS,
@@ -110,6 +111,21 @@ def test_a_busy_unmount_says_so_and_a_lazy_one_lets_readers_finish(source, mount
         os.kill(pid, signal.SIGTERM)  # the old daemon must leave its successor alone
         eventually(lambda: has_exited(pid))
         assert status_of(root)["state"] == "running"
+
+
+@pytest.mark.parametrize("libfuse", ["2", "3"])
+def test_a_daemon_that_ends_late_leaves_its_successor_alone(source, mount, libfuse):
+    """Once nothing uses the old mount, the kernel gives its device number to the next."""
+    root = mount(source, "--libfuse", libfuse)
+    pid = status_of(root)["pid"]
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        subprocess.run(["fusermount3", "-uz", root], check=True, timeout=60)
+        mount(source, at=root)
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    eventually(lambda: has_exited(pid))
+    np.testing.assert_array_equal(read_n5(root), ARRAY)
 
 
 HOLD = """
@@ -225,14 +241,16 @@ def test_mount_returns_although_its_output_is_captured(source, place):
     assert done.stdout.split() == ["[]", "0", "1", "attributes.json"]
 
 
-def test_status_reports_the_daemon(source, place):
+def test_status_reports_the_daemon(source, place, monkeypatch):
     chunkfs_command("mount", source, place, "--cache-size", "64M", "--no-prefetch")
     (source / "0/0/0").write_bytes(b"")
     (place / "1/1/1").read_bytes()
     errno_of_reading(place / "0/0/0")
-    (status,) = [
-        each for each in json.loads(chunkfs_command("status", "--json").stdout) if each["source"] == str(source)
-    ]
+    # Asking the mounts of other tests would keep them busy, perhaps just as they are unmounted.
+    visible = [each for each in table.mounts() if not each.is_ours or each.source == str(source)]
+    with monkeypatch.context() as patch:
+        patch.setattr(table, "mounts", lambda: visible)
+        (status,) = json.loads(invoke("status", "--json").out)
     assert (status["cache_size"], status["chunks_decoded"]) == (64 << 20, 1)
     assert status["errors"] > 0 < status["cache_used"]
     assert "chunkfs.mount.daemon" in Path(f"/proc/{status['pid']}/cmdline").read_text()

@@ -120,6 +120,7 @@ def test_a_request_that_outlasts_an_aborted_connection_does_not_crash_the_daemon
         subprocess.run(["umount", "--force", root], capture_output=True, timeout=20)
         assert daemon.wait(20) == 0
         assert isinstance(read.exception(), OSError)
+        assert not is_mounted(root)
 
 
 @pytest.mark.parametrize("libfuse", ["2", "3"])

@@ -22,6 +22,7 @@ from chunkfs.mount import libfuse
 from chunkfs.mount.pruning import Pruner
 from chunkfs.mount.session import Session
 from chunkfs.mount.settings import MountSettings
+from chunkfs.mount.status import status
 from chunkfs.mount.table import Mount, mount_at
 from chunkfs.options import TreeSpec
 from chunkfs.tuning import tune_process
@@ -42,6 +43,7 @@ class Daemon:
         self._settings = settings
         self._on_ready = on_ready
         self._mount: Mount | None = None
+        self._session: Session
         self._settled = threading.Lock()  # held while it is unclear whether we are mounted
 
     def run(self) -> NoReturn:
@@ -49,7 +51,7 @@ class Daemon:
         # Before any thread starts, so that all inherit it. libfuse's own handlers would wait for stalled reads.
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS | _IGNORED_SIGNALS)
         threading.Thread(target=self._await_signal, daemon=True).start()
-        session = Session(*libfuse.find(self._settings.libfuse))
+        self._session = session = Session(*libfuse.find(self._settings.libfuse))
         tune_process()
 
         from chunkfs.mount import adapter
@@ -82,13 +84,20 @@ class Daemon:
         mountpoint = self._settings.mountpoint
         with self._settled:
             if self._mount is not None:
-                if mount_at(mountpoint) == self._mount:  # after a lazy unmount, the place may be someone else's
+                if self._is_in_place(self._mount):
                     _detach(mountpoint)
                 log.info("unmounted %r", mountpoint)
             if self._settings.removes_mountpoint:
                 with contextlib.suppress(OSError):
                     os.rmdir(mountpoint)
             os._exit(0)  # threads may be stuck in a stalled read, and there is nothing to save
+
+    def _is_in_place(self, mount: Mount) -> bool:
+        """After an unmount, the place may be someone else's."""
+        if mount_at(mount.mountpoint) != mount:
+            return False
+        # Once our connection has ended, either it was aborted, or a later mount has been given our device number.
+        return self._session.are_queued(wait=False) is not None or status(mount)["state"] == "dead"
 
     def _await_signal(self) -> None:
         # A scheduler signals every process of a job. A temporary mount must outlast the command that reads it.

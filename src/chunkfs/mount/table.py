@@ -9,7 +9,7 @@ SUBTYPE = "chunkfs"
 
 class Mount(NamedTuple):
     mountpoint: str
-    device: str  # major:minor, which tells a mount from a later one in the same place
+    device: str  # major:minor, which no other mount has for as long as this one is in use
     type: str
     source: str
 
