@@ -1,4 +1,7 @@
 import itertools
+import signal
+import subprocess
+import sys
 import threading
 
 from chunkfs.scheduler import Scheduler, scheduler, start_thread
@@ -31,6 +34,31 @@ def test_calls_overlap_and_only_a_bounded_number_run_ahead():
     results = scheduler.map(lambda number: (number < 8 and together.wait(), number)[1], numbers, 4)
     assert list(itertools.islice(results, 8)) == list(range(8))
     assert next(numbers) <= 8 + 4
+
+
+def test_a_signal_that_does_not_wake_the_wait_still_ends_it():
+    """As when it arrives just before the wait begins."""
+    script = """
+import signal, threading
+from chunkfs.scheduler import scheduler
+signal.signal(signal.SIGINT, signal.default_int_handler)
+started, waiting = threading.Event(), threading.Event()
+
+def call(item):
+    if item == 1:
+        started.set()
+        waiting.wait()
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        threading.Event().wait()
+
+results = scheduler.map(call, range(2), 2)
+next(results)
+started.wait()
+waiting.set()
+next(results)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=30)
+    assert done.returncode == -signal.SIGINT, done.stderr
 
 
 def test_idle_threads_end_and_later_calls_still_run(monkeypatch):

@@ -9,6 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import TypeVar
@@ -17,6 +18,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 REQUESTS_IN_FLIGHT = 64  # how wide to `map` calls that mostly wait for a server
+LONGEST_WAIT = 0.5  # seconds; Python notices a Ctrl-C that arrives just before a wait only once that wait ends
 
 _MOST_THREADS = 256
 _IDLE_SECONDS = 10.0
@@ -58,7 +60,7 @@ class Scheduler:
             while pending:
                 future, item = pending.popleft()
                 # Never wait for a call that has not begun: every thread may be in here, waiting likewise.
-                yield function(item) if future.cancel() else future.result()
+                yield function(item) if future.cancel() else _wait_for(future)
                 pending.extend((self.submit(partial(function, item)), item) for item in islice(items, 1))
         finally:
             for future, _ in pending:
@@ -106,6 +108,13 @@ def settle(future: Future[U], call: Callable[[], U]) -> None:
             future.set_result(call())
         except BaseException as error:
             future.set_exception(error)
+
+
+def _wait_for(future: Future[U]) -> U:
+    while not future.done():
+        with suppress(TimeoutError):
+            future.exception(LONGEST_WAIT)
+    return future.result()
 
 
 scheduler = Scheduler()

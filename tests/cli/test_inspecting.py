@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from support.commands import invoke
-from support.mounts import CHUNKFS
+from support.mounts import CHUNKFS, eventually, state_of
 from support.precomputed import create_precomputed, write_precomputed
 from support.servers import faulty_server
 from support.terminal import on_terminal
@@ -83,6 +83,7 @@ def test_ctrl_c_does_not_wait_for_a_stalled_server(source, arguments):
         with subprocess.Popen(command, cwd=source.parent, stderr=subprocess.PIPE, preexec_fn=heed_ctrl_c) as process:
             try:
                 assert arrived.wait(60)
+                eventually(lambda: state_of(process.pid) == "S")  # Python misses a signal just before a socket's wait
                 process.send_signal(signal.SIGINT)
                 assert (process.communicate(timeout=30)[1].strip(), process.returncode) == (b"", 130)
             finally:

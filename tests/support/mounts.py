@@ -68,19 +68,24 @@ def is_mounted(path):
     return mount_at(str(path)) is not None
 
 
+def state_of(pid):
+    """The kernel's letter for its main thread, such as S for sleeping."""
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0]
+
+
 def has_exited(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] == "Z"
+        return state_of(pid) == "Z"
     except (FileNotFoundError, ProcessLookupError):
         return True
 
 
-def children_running(module):
-    """The ids of this process's own children that run `python -m module`."""
+def children_running(module, parent=None):
+    """The ids of the children of this process, or of `parent`, that run `python -m module`."""
     found = []
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
-            is_child = f"\nPPid:\t{os.getpid()}\n".encode() in (process / "status").read_bytes()
+            is_child = f"\nPPid:\t{parent or os.getpid()}\n".encode() in (process / "status").read_bytes()
             if is_child and module.encode() in (process / "cmdline").read_bytes().split(b"\0"):
                 found.append(int(process.name))
     return found

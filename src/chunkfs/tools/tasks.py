@@ -7,7 +7,7 @@ from functools import partial
 from typing import Protocol, TypeVar
 
 from chunkfs.errors import SourceError
-from chunkfs.scheduler import scheduler
+from chunkfs.scheduler import LONGEST_WAIT, scheduler
 from chunkfs.tree import Tree
 
 T = TypeVar("T")
@@ -61,8 +61,7 @@ def run(workers: Workers, function: Callable[[Tree, T], R], tasks: Iterable[T]) 
 
     def drain(until: int) -> Iterator[tuple[T, R]]:
         while len(pending) > until:
-            # Python notices a Ctrl-C that arrives just before a wait only once that wait ends.
-            for future in wait(pending, timeout=0.5, return_when=FIRST_COMPLETED).done:
+            for future in wait(pending, timeout=LONGEST_WAIT, return_when=FIRST_COMPLETED).done:
                 yield pending.pop(future), future.result()
 
     try:
