@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -14,3 +15,8 @@ settings.load_profile("seeded")
 # Many containers set this. Each of the hundreds of processes that the tests start would then compile what it imports.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+
+
+def pytest_collection_finish():
+    """A garbage collection over all that the tests import stops every thread, those of their servers too."""
+    gc.freeze()

@@ -162,7 +162,7 @@ def test_the_demo_installs_only_the_core_and_shows_one_chunk_in_every_format(mac
     assert {"--frozen", "--inexact", "--no-default-groups", "--compile-bytecode"} <= set(machine.calls[-1].split())
     sums = re.findall(r"^([0-9]+) 32784 mnt/", done.stdout, re.MULTILINE)
     assert sums == sums[:1] * 5
-    assert str(tmp_path) not in Path("/proc/mounts").read_text()
+    assert bytes(tmp_path) not in Path("/proc/mounts").read_bytes()
     assert not list(tmp_path.glob("tmp.*"))
 
 

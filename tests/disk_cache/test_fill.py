@@ -87,15 +87,15 @@ def test_after_kill_9_it_resumes_and_results_are_exact(tmp_path, faulty, folder)
     write_precomputed(tmp_path, VOXELS, chunk=(8, 8, 8))
     allowance = threading.Semaphore(60)
     faulty.fault = lambda asked: asked.method == "HEAD" or allowance.acquire(blocking=False) or faulty.stall()
-    with subprocess.Popen([CHUNKFS, "cache", "fill", faulty.url, "--disk-cache", folder, *NEAREST]) as process:
+    marked = f"{faulty.url}/?token=killed"  # the server may get to some of its requests only after the kill
+    with subprocess.Popen([CHUNKFS, "cache", "fill", marked, "--disk-cache", folder, *NEAREST]) as process:
         try:
             wait_until(lambda: len(entries_in(folder)) > 20, process)
         finally:
             process.kill()
     faulty.fault = lambda exchange: None
-    faulty.log.clear()
     fill(faulty.url, folder, *NEAREST)
-    assert 60 < len(bytes_sent(faulty)) < 128 - 15
+    assert 60 < len([each for each in bytes_sent(faulty) if not each.query]) < 128 - 15
     assert not list(folder.glob("*/tmp/*"))
     assert_exact(faulty.url, folder)
 

@@ -14,6 +14,7 @@ from chunkfs.engine.clients import client
 from chunkfs.engine.engine import Engine
 from chunkfs.engine.stored import StoredChunks
 from chunkfs.errors import AbandonedError, SourceError
+from chunkfs.tools.tasks import Threads
 from support.commands import invoke
 from support.levels import halved
 from support.mounts import errno_of_reading, eventually, status_of
@@ -195,7 +196,8 @@ def test_slabs_are_decoded_once_with_a_cache_for_a_quarter_of_them(tmp_path, dec
     assert crop or len(decodes) == 32 // thickness
 
 
-def test_a_fill_goes_slab_by_slab_so_that_it_decodes_each_once(tmp_path, decodes):
+def test_a_fill_goes_slab_by_slab_so_that_it_decodes_each_once(tmp_path, decodes, monkeypatch):
+    monkeypatch.setattr(Threads, "capacity", lambda self: 1)  # a task that runs ahead may evict the slabs of another
     source = write_n5(tmp_path / "slabs", noise((256, 256, 256)), chunk=(256, 256, 8), compression="blosc")
     flags = "--levels", 2, "--block-size", 16, "--cache-size", "1500K", "--threads", 1
     invoke("cache", "fill", source, "--disk-cache", tmp_path / "cache", *flags)

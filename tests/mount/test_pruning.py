@@ -13,6 +13,8 @@ FORGETFUL_CHUNKFS = """
 from chunkfs import cli
 from chunkfs.mount import files, pruning
 pruning.LOOKUPS_BETWEEN_PRUNES, files._GENERATION = 200, 10
+prune = pruning.Pruner._prune
+pruning.Pruner._prune = lambda *arguments: (prune(*arguments), print(flush=True))
 cli.main()
 """
 
@@ -23,13 +25,14 @@ def test_paths_are_forgotten_without_disturbing_those_in_use(tmp_path, libfuse):
     write_n5(tmp_path / "source/em", array, chunk=1)
     root = tmp_path / "mnt"
     command = [sys.executable, "-c", FORGETFUL_CHUNKFS, "mount", "-f", tmp_path / "source", root, "--libfuse", libfuse]
-    with subprocess.Popen(command) as daemon:
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as daemon:
         try:
             eventually(lambda: is_mounted(root))
             node = (root / "em/0/0").stat().st_ino
             folder = os.open(root / "em", os.O_RDONLY)
             with (root / "em/0/1").open("rb") as held:
                 assert all((root / f"em/0/{index}").exists() for index in range(2, 300))
+                assert daemon.stdout.readline()
                 eventually(lambda: (root / "em/0/0").stat().st_ino != node)  # libfuse numbers each new node
                 eventually(lambda: os.readlink(f"/proc/self/fd/{folder}") == str(root / "em"))
                 assert held.read()[-1] == array[0, 1]

@@ -7,16 +7,16 @@ import pytest
 from chunkfs.cache import Cache
 from chunkfs.options import AccessOptions
 from chunkfs.storage import open_source
-from support.servers import S3, free_port
+from support.servers import S3
 
 
 @pytest.fixture(autouse=True)
-def loopback_only(monkeypatch):
+def loopback_only(monkeypatch, closed_port):
     """Hide this machine's credentials, and send whatever is not meant for loopback to a closed port on loopback."""
     for name in list(os.environ):
         if name.startswith(("AWS_", "GOOGLE_")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
-    nowhere = f"http://127.0.0.1:{free_port()}"
+    nowhere = f"http://127.0.0.1:{closed_port}"
     for name in ("http_proxy", "https_proxy", "AWS_METADATA_ENDPOINT", "AWS_EC2_METADATA_SERVICE_ENDPOINT"):
         monkeypatch.setenv(name, nowhere)
     for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "GOOGLE_APPLICATION_CREDENTIALS"):

@@ -12,7 +12,7 @@ import pytest
 
 from chunkfs.errors import SourceError
 from support.mounts import eventually
-from support.servers import faulty_server, free_port, nginx
+from support.servers import faulty_server, nginx
 
 DATA = bytes(range(256)) * 100
 LOGIN = "Basic " + base64.b64encode(b"ada:pass/word").decode()
@@ -125,10 +125,10 @@ def test_a_stalled_file_does_not_block_the_others(faulty, connect):
 
 
 def test_a_file_that_times_out_does_not_fail_the_others(faulty, connect):
-    root = connect(faulty.url, timeout=1)
+    root = connect(faulty.url, timeout=3)  # the check on the server gets half of it, which a busy machine may need
     info, file = (root / "info").file(), (root / "file").file()
     faulty.fault = lambda exchange: exchange.path == "/file" and faulty.stall()
-    assert "/file: no answer for 1 s (see --timeout) (tried 2 times)" in str(outcome(lambda: file.read(1, 5)))
+    assert "/file: no answer for 3 s (see --timeout) (tried 2 times)" in str(outcome(lambda: file.read(1, 5)))
     assert info.read(1, 5) == DATA[1:5]
 
 
@@ -140,9 +140,9 @@ def test_sixty_four_requests_are_in_flight_and_their_connections_are_used_again(
 
 
 @pytest.mark.usefixtures("pauses")
-def test_a_closed_port_and_a_closed_store_are_named_as_such(faulty, connect):
+def test_a_closed_port_and_a_closed_store_are_named_as_such(faulty, connect, closed_port):
     with pytest.raises(SourceError, match="/info: cannot connect: Connection refused"):
-        (connect(f"http://127.0.0.1:{free_port()}") / "info").stat()
+        (connect(f"http://127.0.0.1:{closed_port}") / "info").stat()
     root = connect(faulty.url)
     file = (root / "file").file()
     root.store.close()
@@ -193,8 +193,8 @@ def test_the_host_programs_logging_is_left_alone(faulty, connect, caplog):
 
 
 @pytest.mark.usefixtures("pauses")
-def test_proxy_variables_are_honoured(faulty, connect, monkeypatch):
-    unreachable = f"http://127.0.0.1:{free_port()}"
+def test_proxy_variables_are_honoured(faulty, connect, monkeypatch, closed_port):
+    unreachable = f"http://127.0.0.1:{closed_port}"
     monkeypatch.setenv("http_proxy", with_secrets(faulty.url).partition("/?")[0])
     monkeypatch.setenv("no_proxy", "")
     faulty.fault = lambda exchange: exchange.answer(200, b"by proxy")

@@ -144,8 +144,9 @@ def test_a_mount_of_nginx_is_read_by_tensorstore_and_shows_no_secret(tmp_path, w
     write_sharded(tmp_path / "em")
     mountpoint = mount(f"precomputed://{web.replace('://', '://ada:hush@')}/em?token=hush")
     np.testing.assert_array_equal(read_n5(mountpoint / "s0"), VOXELS)
-    with open("/proc/self/mountinfo") as table:
-        shown = table.read() + json.dumps(status_of(mountpoint)) + (mountpoint.parent / "log").read_text()
+    with open("/proc/self/mountinfo", errors="replace") as table:
+        (line,) = [line for line in table if str(mountpoint) in line]
+    shown = line + json.dumps(status_of(mountpoint)) + (mountpoint.parent / "log").read_text()
     assert f"{web}/em" in shown
     assert "hush" not in shown
 

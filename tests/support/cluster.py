@@ -7,9 +7,25 @@ import time
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from support.servers import free_port
+from support.servers import reserved_port
 
 _LOOPBACK = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+
+_PAUSING = """
+import itertools, sys
+from chunkfs import cli
+from chunkfs.tools import cluster, tasks
+handed_out = itertools.count()
+
+def pausing(submit):
+    return lambda *arguments: (next(handed_out) == 3 and sys.stdin.read(), submit(*arguments))[1]
+
+for workers in (cluster.Cluster, tasks.Threads):
+    workers.submit = pausing(workers.submit)
+cli.main()
+"""
+# The command, but it cannot finish before the test has acted: its fourth task waits for the end of standard input.
+PAUSING_CHUNKFS = (sys.executable, "-c", _PAUSING)
 
 
 class Cluster(NamedTuple):
@@ -37,10 +53,9 @@ def dask_cluster(folder, workers=2):
     """No nanny restarts a worker, so one that is killed stays dead. The log is the file `log` in `folder`."""
     from distributed import Client
 
-    port = free_port()
-    address = f"tcp://127.0.0.1:{port}"
-    worker = ("distributed.cli.dask_worker", address, "--no-nanny", "--nthreads", "1")
-    with ExitStack() as stack:
+    with reserved_port() as port, ExitStack() as stack:
+        address = f"tcp://127.0.0.1:{port}"
+        worker = ("distributed.cli.dask_worker", address, "--no-nanny", "--nthreads", "1")
         scheduler = stack.enter_context(_process(folder, "distributed.cli.dask_scheduler", "--port", str(port)))
         processes = [stack.enter_context(_process(folder, *worker)) for _ in range(workers)]
         client = stack.enter_context(Client(address, timeout=60, set_as_default=False))

@@ -44,12 +44,16 @@ def halved(voxels, method, factors=None, offset=None):
 
 @pytest.fixture
 def decodes(monkeypatch):
-    """The source cells that this process decodes, in turn."""
-    cells, decode = [], Engine.decode
+    """The source cells that the test's open trees decode, in turn. Prefetch may still decode a few after `close`."""
+    cells, engines = [], set()
+    start, decode, close = Engine.__init__, Engine.decode, Engine.close
 
     def counting(self, needs_slot, function, cell, *arguments):
-        cells.append(cell)
+        if self in engines:
+            cells.append(cell)
         return decode(self, needs_slot, function, cell, *arguments)
 
+    monkeypatch.setattr(Engine, "__init__", lambda self, *given: engines.add(self) or start(self, *given))
+    monkeypatch.setattr(Engine, "close", lambda self: engines.discard(self) or close(self))
     monkeypatch.setattr(Engine, "decode", counting)
     return cells

@@ -36,10 +36,13 @@ http {{
 """
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+@contextmanager
+def reserved_port():
+    """The kernel gives it to nobody else. It refuses connections until a server that is told its number listens."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 @contextmanager
@@ -64,8 +67,8 @@ def nginx(root, directives=""):
     """nginx over the folder `root`; gives its URL. It speaks TLS if the directives name a certificate."""
     program = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin:/usr/local/sbin")
     assert program, "these tests need nginx"
-    port, ssl = free_port(), "ssl" if "ssl_certificate" in directives else ""
-    with tempfile.TemporaryDirectory() as work:
+    ssl = "ssl" if "ssl_certificate" in directives else ""
+    with reserved_port() as port, tempfile.TemporaryDirectory() as work:
         configuration = Path(work, "nginx.conf")
         configuration.write_text(
             NGINX_CONFIGURATION.format(work=work, port=port, ssl=ssl, root=root, directives=directives)
@@ -112,8 +115,8 @@ class S3:
 
 @contextmanager
 def s3_server():
-    port = free_port()
-    with listening([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], port):
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p"]
+    with reserved_port() as port, listening([*command, str(port)], port):
         yield S3(f"http://127.0.0.1:{port}")
 
 
@@ -218,6 +221,12 @@ def faulty_server(root):
         finally:
             server.released.set()
             server.shutdown()
+
+
+@pytest.fixture(scope="session")
+def closed_port():
+    with reserved_port() as port:
+        yield port
 
 
 @pytest.fixture

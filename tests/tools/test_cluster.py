@@ -8,12 +8,10 @@ import numpy as np
 import pytest
 
 import chunkfs
-from support.cluster import dask_cluster, wait_until
+from support.cluster import PAUSING_CHUNKFS, dask_cluster, wait_until
 from support.commands import files_in, invoke
-from support.mounts import CHUNKFS
 from support.precomputed import write_precomputed
 from support.readers import read_n5
-from support.servers import free_port
 from support.voxels import noise
 
 VOXELS = noise((48, 40, 32), "uint16")
@@ -56,8 +54,8 @@ def test_an_export_survives_a_killed_worker_but_not_a_killed_scheduler(tmp_path)
     invoke("export", source, tmp_path / "local")
 
     def export_and_kill(dest, victim):
-        command = [CHUNKFS, "export", source, dest, "--scheduler", cluster.address, "--timeout", "3"]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        command = [*PAUSING_CHUNKFS, "export", source, dest, "--scheduler", cluster.address, "--timeout", "8"]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
             try:
                 wait_until(lambda: len(list(dest.glob("s0/*/*/*"))) > 50, process)
                 victim.kill()
@@ -80,9 +78,9 @@ def test_an_export_survives_a_killed_worker_but_not_a_killed_scheduler(tmp_path)
     assert files_in(tmp_path / "cut") == files_in(tmp_path / "local")
 
 
-def test_a_scheduler_that_cannot_be_used_leaves_no_trace(tmp_path, monkeypatch):
+def test_a_scheduler_that_cannot_be_used_leaves_no_trace(tmp_path, monkeypatch, closed_port):
     command = "export", write_precomputed(tmp_path / "em", VOXELS), tmp_path / "out", "--timeout", 0.2, "--scheduler"
-    address = f"tcp://127.0.0.1:{free_port()}"
+    address = f"tcp://127.0.0.1:{closed_port}"
     assert "no Dask scheduler answered" in invoke(*command, address, code=1).err
     assert "tcp://host:8786" in invoke(*command, "", code=2).err
     assert "tcp://host:8786" in invoke(*command, "nonsense://127.0.0.1", code=2).err

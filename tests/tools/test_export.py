@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chunkfs.tools.export.destination import WORK_FOLDER, Destination, ExportError, claim
-from support.cluster import wait_until
+from support.cluster import PAUSING_CHUNKFS, wait_until
 from support.commands import files_in, invoke
 from support.frames import write_b2nd
 from support.mounts import CHUNKFS
@@ -209,7 +209,7 @@ def test_a_remote_export_resumes_without_fetching_chunks_again(tmp_path, dest):
 def test_a_killed_export_resumes(tmp_path, dest):
     voxels = noise((128, 96, 64))
     source = write_precomputed(tmp_path / "em", voxels, chunk=(8, 8, 8), sharding=True)
-    with subprocess.Popen([CHUNKFS, "export", source, dest]) as process:
+    with subprocess.Popen([*PAUSING_CHUNKFS, "export", source, dest], stdin=subprocess.PIPE) as process:
         wait_until(lambda: len(list(dest.glob("s0/*/*/*"))) > 5, process)
         process.kill()
     assert not list(dest.rglob("attributes.json"))

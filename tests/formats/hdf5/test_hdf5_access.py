@@ -5,7 +5,6 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import h5py
 import numpy as np
@@ -15,7 +14,7 @@ import chunkfs
 from chunkfs.grid import Box
 from chunkfs.storage.local import LocalStore
 from support.hdf5s import open_root, write_hdf5
-from support.mounts import eventually
+from support.mounts import children_running, eventually
 from support.readers import read_tree
 from support.voxels import noise
 
@@ -29,15 +28,10 @@ def fetched(monkeypatch):
     return sizes
 
 
-def descendants(pid):
-    lists = (task / "children" for task in Path(f"/proc/{pid}/task").iterdir())
-    return [int(child) for children in lists for child in children.read_text().split()]
-
-
 def workers():
     """The process that this one started for HDF5, then those that it forked."""
-    (parent,) = (pid for pid in descendants(os.getpid()) if b"hdf5.worker" in Path(f"/proc/{pid}/cmdline").read_bytes())
-    return [parent, *descendants(parent)]
+    (parent,) = children_running("chunkfs.formats.hdf5.worker")
+    return [parent, *children_running("chunkfs.formats.hdf5.worker", parent)]
 
 
 def write_allocated(path, shape, libver):
