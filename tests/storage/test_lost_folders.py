@@ -193,13 +193,13 @@ def test_an_absent_chunk_costs_at_most_one_more_request_and_a_guess_none(data, f
     assert [each.path[15:] for each in faulty.log] == ["1/1/2", "1/1/1", "1.1.2"]
     faulty.log.clear()
 
-    def hold_witness_until_all_have_asked(exchange):
+    def hold_the_check_until_all_have_asked(exchange):
         if len(faulty.log) > 32:
             faulty.released.set()
         if exchange.path.endswith("1/1/1"):
             faulty.stall()
 
-    faulty.fault = hold_witness_until_all_have_asked
+    faulty.fault = hold_the_check_until_all_have_asked
     with ThreadPoolExecutor(32) as pool:
         assert not any(pool.map(volume.stored_file, [f"1/1/{z}" for z in range(3, 35)]))
     assert len(faulty.asked_for("1/1/1")) < 16

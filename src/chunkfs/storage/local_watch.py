@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from chunkfs.cache import Cache
-from chunkfs.storage.watch import MEMORY_BYTES, Landmarks, Watch, folders_between, lost, shape
+from chunkfs.storage.watch import MEMORY_BYTES, FirstFiles, Watch, folders_between, lost, shape
 
 _MOST_NAMES = 512  # read from a folder of metadata when it is entered
 _FEW_NAMES = 16  # read from a folder of chunks
@@ -39,7 +39,7 @@ class _Folder:
 
 class LocalWatch(Watch):
     def __init__(self) -> None:
-        self._landmarks = Landmarks()
+        self._first_files = FirstFiles()
         self._folders = Cache(2 * MEMORY_BYTES)
         self._verdicts = Cache(MEMORY_BYTES // 8)
         self._opened = time.time_ns()
@@ -48,7 +48,7 @@ class LocalWatch(Watch):
             time.sleep(0.0005)
 
     def saw_file(self, key: str, stamp: Hashable | None) -> None:
-        if self._landmarks.note(key, stamp):
+        if self._first_files.note(key, stamp):
             self._look_into(os.path.dirname(key), _MOST_NAMES, key)
 
     def saw_folder(self, key: str, identity: Hashable) -> None:
@@ -88,15 +88,15 @@ class LocalWatch(Watch):
 
     def _check(self, volume: str, folder: str, stat: os.stat_result, missing: str | None) -> None:
         """`folder` is the last on the way that exists. It lacks a folder named like `missing`, or else only a file."""
-        known, landmark = self._known(volume, folder), self._landmarks.of(volume)
-        since = max(self._opened, landmark.seen - _TICK, landmark.forget_before)
+        known, first = self._known(volume, folder), self._first_files.of(volume)
+        since = max(self._opened, first.seen - _TICK, first.forget_before)
         is_same = known is None or known.identity == (stat.st_dev, stat.st_ino)
         is_changed = _changed(stat) > since if known is None or known.mtime is None else known.mtime != stat.st_mtime_ns
         with suppress(OSError):  # a folder that may be entered but not listed gives no evidence
             if known and known.mtime is not None:
                 # One name alone may have been one deleted file.
                 held_more = len(known.names) > 1 or not is_same
-                if held_more and (is_changed or not is_same) and not _sample(folder, _FEW_NAMES, landmark.key):
+                if held_more and (is_changed or not is_same) and not _sample(folder, _FEW_NAMES, first.key):
                     raise lost("was emptied" if is_same else "was unmounted or replaced by an empty folder", folder)
                 if known.is_complete or missing is None:
                     return
@@ -125,26 +125,26 @@ class LocalWatch(Watch):
 
     def _known(self, volume: str, folder: str) -> _Folder | None:
         known: _Folder | None = self._folders.peek(folder)
-        return known if known and known.seen >= self._landmarks.of(volume).forget_before else None
+        return known if known and known.seen >= self._first_files.of(volume).forget_before else None
 
-    def _look_into(self, folder: str, most: int, landmark: str = "") -> None:
+    def _look_into(self, folder: str, most: int, first: str = "") -> None:
         with suppress(OSError):
-            stat, entries = os.stat(folder), _sample(folder, most, landmark)
+            stat, entries = os.stat(folder), _sample(folder, most, first)
             known = _Folder(
                 identity=(stat.st_dev, stat.st_ino),
                 seen=time.time_ns(),
                 mtime=stat.st_mtime_ns,
                 names={entry.name for entry in entries[:2]},
                 folders=frozenset(entry.name for entry in entries if entry.is_dir(follow_symlinks=False)),
-                is_complete=bool(landmark) and len(entries) < most,
+                is_complete=bool(first) and len(entries) < most,
             )
             self._folders.put(folder, known)
 
 
-def _sample(folder: str, most: int, landmark: str) -> list[os.DirEntry[str]]:
+def _sample(folder: str, most: int, first: str) -> list[os.DirEntry[str]]:
     """The first children, without the metadata."""
     with os.scandir(folder) as entries:
-        return list(islice((entry for entry in entries if entry.name[0] != "." and entry.path != landmark), most))
+        return list(islice((entry for entry in entries if entry.name[0] != "." and entry.path != first), most))
 
 
 def _is_empty(folder: str) -> bool:

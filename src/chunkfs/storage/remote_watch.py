@@ -1,4 +1,4 @@
-"""Noticing lost folders on a server: a 404 is believed only once a witness, a file found earlier, is seen to remain."""
+"""Noticing lost folders on a server: a 404 is believed only once a file that was found earlier is seen to remain."""
 
 import posixpath
 import threading
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from chunkfs.cache import Cache
 from chunkfs.errors import StoreError
-from chunkfs.storage.watch import MEMORY_BYTES, Landmarks, Watch, folders_between, lost, shape
+from chunkfs.storage.watch import MEMORY_BYTES, FirstFiles, Watch, folders_between, lost, shape
 
 _MOST_NAMES = 16  # kept for a folder: of the folders in it, and of the schemes by which its chunks are named
 _HEXADECIMAL = str.maketrans("abcdef", "000000")  # as in the names of shards
@@ -18,10 +18,10 @@ _GONE = "was removed or emptied"
 
 @dataclass
 class _Folder:
-    witnesses: tuple[str, ...] = ()  # the last two files found at any depth below
+    files: tuple[str, ...] = ()  # the last two files found at any depth below
     shapes: set[str] = field(default_factory=set)
     folders: set[str] = field(default_factory=set)
-    confirmed: float = 0.0  # when the last request that found a witness began
+    confirmed: float = 0.0  # when the last request that found one of them began
     lock: threading.Lock = field(default_factory=threading.Lock)
     nbytes = 1000
 
@@ -34,23 +34,23 @@ class RemoteWatch(Watch):
         self._exists = exists
         self._has_chunks = has_chunks
         self._describe = describe
-        self._landmarks = Landmarks()
+        self._first_files = FirstFiles()
         self._folders = Cache(2 * MEMORY_BYTES)
         self._listed = Cache(MEMORY_BYTES)
         self._absent = Cache(MEMORY_BYTES // 2)
 
     def saw_file(self, key: str, stamp: Hashable | None) -> None:
-        self._landmarks.note(key, stamp)
+        self._first_files.note(key, stamp)
 
     def saw_listed(self, key: str) -> None:
-        """The first file in a listing stands witness for a volume in which no chunk has been found yet."""
+        """The first file in a listing is the one to ask for again, in a volume in which no chunk has been found yet."""
         self._listed.put(posixpath.dirname(key), (key, time.time_ns()))
 
     def found(self, volume: str, key: str) -> None:
         below = key
         for folder in folders_between(volume, key):
             known = self._folders.get(self._name(volume, folder), _Folder)
-            known.witnesses = (key, *(other for other in known.witnesses if other != key))[:2]
+            known.files = (key, *(other for other in known.files if other != key))[:2]
             if below != key and len(known.folders) < _MOST_NAMES:
                 known.folders.add(posixpath.basename(below))
             below = folder
@@ -82,42 +82,42 @@ class RemoteWatch(Watch):
                 continue
             if self._confirm(volume, known, asked):
                 return
-            # A lone witness may have been one deleted file. That is believed of no file that we never asked about.
-            is_one_file = len(known.witnesses) == 1 and (key in known.witnesses or self._absent.peek(key))
+            # If we found only one file, just that may have gone. That is believed of no file that we never asked about.
+            is_one_file = len(known.files) == 1 and (key in known.files or self._absent.peek(key))
             if folder == volume or not is_one_file:
                 raise lost(_GONE, self._describe(folder))
 
     def _check_unread(self, volume: str, asked: float) -> None:
-        landmark = self._landmarks.of(volume)
+        first = self._first_files.of(volume)
         listed, seen = self._listed.peek(volume) or ("", 0)
-        if witness := listed if seen > landmark.forget_before else landmark.key:
-            known = self._folders.get((witness,), _Folder, (witness,))
+        if file := listed if seen > first.forget_before else first.key:
+            known = self._folders.get((file,), _Folder, (file,))
             if not self._confirm(volume, known, asked):
-                raise lost(_GONE, self._describe(posixpath.dirname(witness)))
+                raise lost(_GONE, self._describe(posixpath.dirname(file)))
 
     def _confirm(self, volume: str, known: _Folder, asked: float) -> bool:
         """Whether the folder was there at some time after `asked`. Look-ups that wait together share one request."""
         with known.lock:
             if known.confirmed >= asked:
                 return True
-            start, witnesses = time.monotonic(), known.witnesses
-            alive = self._first_that_exists(witnesses)
-            if alive is None and not self._has_chunks(posixpath.dirname(witnesses[0]), self._landmarks.of(volume).key):
+            start, files = time.monotonic(), known.files
+            alive = self._first_that_exists(files)
+            if alive is None and not self._has_chunks(posixpath.dirname(files[0]), self._first_files.of(volume).key):
                 return False
-            if alive not in (None, witnesses[0]):
-                known.witnesses = witnesses[1:]  # the other was deleted by itself
+            if alive not in (None, files[0]):
+                known.files = files[1:]  # the other was deleted by itself
             known.confirmed = start
             return True
 
-    def _first_that_exists(self, witnesses: tuple[str, ...]) -> str | None:
-        for witness in witnesses[:-1]:
+    def _first_that_exists(self, files: tuple[str, ...]) -> str | None:
+        for file in files[:-1]:
             with suppress(StoreError):  # one file that fails must not make its absent neighbours fail
-                if self._exists(witness):
-                    return witness
-        return witnesses[-1] if self._exists(witnesses[-1]) else None
+                if self._exists(file):
+                    return file
+        return files[-1] if self._exists(files[-1]) else None
 
     def _name(self, volume: str, folder: str) -> Hashable:
-        return folder, self._landmarks.of(volume).forget_before
+        return folder, self._first_files.of(volume).forget_before
 
 
 def _scheme(volume: str, key: str) -> str:

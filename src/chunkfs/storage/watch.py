@@ -35,7 +35,7 @@ class Watch:
         """Likewise, for a folder that has just been listed to its end and holds these `folders`."""
 
 
-class Landmark(NamedTuple):
+class FirstFile(NamedTuple):
     """The first file found in a folder, which for a volume or a container is its metadata."""
 
     key: str
@@ -45,26 +45,26 @@ class Landmark(NamedTuple):
     is_gone: bool = False
 
 
-class Landmarks:
+class FirstFiles:
     def __init__(self) -> None:
         self._by_folder = Cache(MEMORY_BYTES)
 
     def note(self, key: str, stamp: Hashable | None) -> bool:
-        """Whether the file has just become its folder's landmark."""
+        """Whether the file has just become its folder's first."""
         folder = posixpath.dirname(key)
-        old: Landmark | None = self._by_folder.peek(folder)
+        old: FirstFile | None = self._by_folder.peek(folder)
         if old is not None and old.key == key and stamp in (None, old.stamp):
             self._by_folder.put(folder, old._replace(is_gone=stamp is None))
         elif stamp is not None and (old is None or old.key == key or old.is_gone):
             now = time.time_ns()
-            self._by_folder.put(folder, Landmark(key, stamp, now, now if old else 0))
+            self._by_folder.put(folder, FirstFile(key, stamp, now, now if old else 0))
             return True
         return False
 
-    def of(self, volume: str) -> Landmark:
+    def of(self, volume: str) -> FirstFile:
         """The volume's own, or else its container's, or else one with an empty key."""
         peek = self._by_folder.peek
-        return peek(volume) or peek(posixpath.dirname(volume)) or Landmark("", None, 0, 0)
+        return peek(volume) or peek(posixpath.dirname(volume)) or FirstFile("", None, 0, 0)
 
 
 def folders_between(volume: str, key: str) -> Iterator[str]:
