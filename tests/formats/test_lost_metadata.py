@@ -4,6 +4,7 @@ import gzip
 import json
 
 import pytest
+import zarr
 from numpy.testing import assert_array_equal
 
 import chunkfs
@@ -100,6 +101,21 @@ def test_a_zarr_2_group_that_lost_its_zgroup_is_marked_and_its_arrays_still_open
     assert "no .zgroup" in invoke("verify", tmp_path, code=1).out
     with chunkfs.open(tmp_path) as tree:
         assert_array_equal(tree.array("em")[...], ARRAY)
+
+
+@pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
+@pytest.mark.parametrize(("version", "file"), [(2, ".zgroup"), (3, "zarr.json")])
+def test_a_listed_group_that_lost_its_metadata_is_named_and_its_arrays_still_open(tmp_path, faulty, version, file):
+    root = write_group(tmp_path / "data", version=version)
+    write_zarr(write_group(root / "lost", version=version) / "em", ARRAY, chunk=8, version=version)
+    zarr.consolidate_metadata(str(root))
+    (root / "lost" / file).unlink()
+    for source in (root, f"{faulty.url}/data"):
+        line = invoke("verify", source, code=1).out.splitlines()[0]
+        assert f"{source}/lost: is listed in the metadata, but has no" in line
+        assert file in line
+        with chunkfs.open(source) as tree:
+            assert_array_equal(tree.array("lost/em")[...], ARRAY)
 
 
 @pytest.mark.parametrize(

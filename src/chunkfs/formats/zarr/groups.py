@@ -32,16 +32,13 @@ class ZarrGroup(Folder):
         try:
             return super().children()
         except UnlistableError:
-            names = _declared_children(self._group)
-            if names is None:
+            paths = _declared_paths(self._group)
+            if paths is None:
                 raise
-            return [Child(name, True) for name in sorted(names, key=natural_order)]
+            return [Child(name, True) for name in sorted(_first_names(paths), key=natural_order)]
 
     def declared_names(self) -> set[str]:
-        try:
-            return _declared_children(self._group) or set()
-        except SourceError:  # no member depends on that metadata
-            return set()
+        return _first_names(self._declared())
 
     def child(self, name: str) -> Node | None:
         node = super().child(name)
@@ -52,6 +49,19 @@ class ZarrGroup(Folder):
         if any(well.startswith(f"{name}/") for well in wells) and place.presence() is Presence.UNKNOWN:
             return ZarrGroup(replace(self._group, place=place, content={}, attributes={}), self._opener)
         return node
+
+    def _adopt(self, node: Node) -> Node:
+        node = super()._adopt(node)
+        if isinstance(node, Folder) and node.format is None and node._place.name in self._declared():
+            files = "zarr.json" if self._group.version == 3 else ".zarray or .zgroup"
+            node.damage = SourceError(f"is listed in the metadata, but has no {files} (incomplete copy?)", node._place)
+        return node
+
+    def _declared(self) -> set[str]:
+        try:
+            return _declared_paths(self._group) or set()
+        except SourceError:  # no member depends on that metadata
+            return set()
 
 
 class _Members(NamedTuple):
@@ -65,20 +75,24 @@ class _Members(NamedTuple):
         return sum(len(path) + 60 for path in self.paths)
 
 
-def _declared_children(group: Document) -> set[str] | None:
-    """None if neither the group nor a group above it tells."""
-    names: set[str] = set()
+def _first_names(paths: Iterable[str]) -> set[str]:
+    return {path.partition("/")[0] for path in paths}
+
+
+def _declared_paths(group: Document) -> set[str] | None:
+    """Of the members at any depth. None if neither the group nor a group above it tells."""
+    paths: set[str] = set()
     owner: Document | None = group
     prefix = ""
     while owner is not None and not owner.is_array:
         members = owner.place.recent("zarr members", _members, owner)
         below = (path.removeprefix(prefix) for path in members.paths if path.startswith(prefix))
-        names.update(filter(is_valid_name, (path.split("/")[0] for path in below)))
+        paths.update(path for path in below if is_valid_name(path.partition("/")[0]))
         if members.complete and (not prefix or prefix[:-1] in members.paths):
-            return names
+            return paths
         prefix = f"{owner.place.name}/{prefix}"
         owner = _parent(owner)
-    return names or None
+    return paths or None
 
 
 def _parent(group: Document) -> Document | None:
