@@ -13,6 +13,7 @@ import pytest
 import chunkfs
 from chunkfs.engine.budget import Budget
 from support.mounts import status_of
+from support.n5 import set_attributes, write_n5
 from support.precomputed import create_precomputed, sharding_spec, write_precomputed
 from support.voxels import noise
 from support.zarrs import write_zarr
@@ -55,6 +56,17 @@ def test_readers_of_different_huge_chunks_take_turns(tmp_path, mount, flags):
     with ThreadPoolExecutor(8) as pool:  # all at once, their chunks alone would take 2,048 MiB
         assert len(set(pool.map(read, range(8)))) == (1 if flags else 2)
     assert peak_mib(root) < 1200
+
+
+def test_a_deep_computed_level_holds_little_of_what_is_below_it(tmp_path, mount):
+    source = write_n5(tmp_path, np.full((128, 128, 128), 7, "u1"), chunk=128, compression="raw")
+    set_attributes(source, {"dimensions": [2048] * 3})  # 8 GiB, so that even s1 is four times the limit
+    for x, y, z in list(np.ndindex(16, 16, 16))[1:]:
+        (source / f"{x}/{y}").mkdir(parents=True, exist_ok=True)
+        os.link(source / "0/0/0", source / f"{x}/{y}/{z}")
+    root = mount(source, "--levels", 5, "--downsample", "nearest", "--threads", 2, "--cache-size", "64M")
+    assert (root / "s4/0/0/0").read_bytes()[16:] == b"\7" * 128**3
+    assert peak_mib(root) < 256
 
 
 def test_work_waits_for_room_and_small_work_passes_a_large_one():

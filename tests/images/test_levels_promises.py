@@ -20,7 +20,7 @@ from support.levels import halved
 from support.mounts import errno_of_reading, eventually, status_of
 from support.n5 import set_attributes, write_block, write_n5
 from support.precomputed import create_precomputed, sharding_spec, write_precomputed
-from support.readers import read_tree
+from support.readers import read_n5, read_tree
 from support.voxels import noise
 
 VOXELS = noise((32, 32, 32)) | 1
@@ -84,6 +84,15 @@ def test_one_damaged_chunk_fails_the_chunks_above_it_and_no_others(source, mount
     assert {errno_of_reading(root / path) for path in ("s1/3/2/3", "s2/1/1/1", "s3/0/0/0")} == {5}
     assert len((root / "s2/1/1/0").read_bytes()) == 80
     assert "7/5/6" in (root.parent / "log").read_text()
+
+
+@pytest.mark.parametrize("sharding", [None, True])
+def test_a_mount_computes_levels_from_a_server_and_fails_those_above_a_refused_file(tmp_path, faulty, mount, sharding):
+    write_precomputed(tmp_path, VOXELS, chunk=(8, 8, 8), sharding=sharding)
+    np.testing.assert_array_equal(read_n5(mount(faulty.url, "--levels", 4) / "s3"), coarsest(VOXELS))
+    refused = max(tmp_path.glob("8_8_8/*")).name
+    faulty.fault = lambda exchange: exchange.path.endswith(refused) and exchange.answer(400)
+    assert errno_of_reading(mount(faulty.url, "--levels", 4) / "s3/0/0/0") == 5
 
 
 def test_a_lost_index_is_an_error_and_not_a_hole(tmp_path):
