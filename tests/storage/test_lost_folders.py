@@ -3,10 +3,12 @@
 import itertools
 import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
+from chunkfs.cache import Cache
 from chunkfs.errors import SourceChangedError
 
 CELLS = ["/".join(cell) for cell in itertools.product("012", repeat=3)]
@@ -203,3 +205,21 @@ def test_an_absent_chunk_costs_at_most_one_more_request_and_a_guess_none(data, f
     with ThreadPoolExecutor(32) as pool:
         assert not any(pool.map(volume.stored_file, [f"1/1/{z}" for z in range(3, 35)]))
     assert len(faulty.asked_for("1/1/1")) < 16
+
+
+def test_a_chunk_is_absent_also_while_the_first_of_its_neighbours_is_being_found(data, faulty, connect, monkeypatch):
+    volume, fulfil, answers = connect(f"{faulty.url}/source/volume"), Cache.fulfil, []
+    assert volume.stored_file("0/1/1")
+    ours, absent = threading.current_thread(), (f"1/1/{z}" for z in itertools.count(2))
+
+    def and_ask(*arguments):
+        """Another thread gets its turn whenever this one has remembered something."""
+        fulfil(*arguments)
+        if threading.current_thread() is ours:
+            answers.append(pool.submit(volume.stored_file, next(absent)))
+            wait(answers, 30)
+
+    with ThreadPoolExecutor(1) as pool:
+        monkeypatch.setattr(Cache, "fulfil", and_ask)
+        assert volume.stored_file("1/1/1")
+    assert {answer.result() for answer in answers} == {None}

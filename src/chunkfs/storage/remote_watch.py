@@ -18,7 +18,7 @@ _GONE = "was removed or emptied"
 
 @dataclass
 class _Folder:
-    files: tuple[str, ...] = ()  # the last two files found at any depth below
+    files: tuple[str, ...]  # the last one or two that were found at any depth below
     shapes: set[str] = field(default_factory=set)
     folders: set[str] = field(default_factory=set)
     confirmed: float = 0.0  # when the last request that found one of them began
@@ -49,7 +49,7 @@ class RemoteWatch(Watch):
     def found(self, volume: str, key: str) -> None:
         below = key
         for folder in folders_between(volume, key):
-            known = self._folders.get(self._name(volume, folder), _Folder)
+            known = self._folders.get(self._name(volume, folder), _Folder, (key,))
             known.files = (key, *(other for other in known.files if other != key))[:2]
             if below != key and len(known.folders) < _MOST_NAMES:
                 known.folders.add(posixpath.basename(below))
