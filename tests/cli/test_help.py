@@ -29,6 +29,14 @@ print(*sys.modules, file=sys.stderr)
     return set(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stderr.decode().split())
 
 
+def test_no_command_lets_numpy_start_a_thread_for_each_core():
+    """Whatever a command imports, this is set before its arguments are even looked at."""
+    script = "import atexit, os, sys; from chunkfs import cli; assert 'numpy' not in sys.modules; "
+    script += "atexit.register(lambda: print(os.environ['OPENBLAS_NUM_THREADS'])); cli.main()"
+    command, environment = [sys.executable, "-c", script, "--version"], os.environ | {"OPENBLAS_NUM_THREADS": "64"}
+    assert subprocess.run(command, capture_output=True, check=True, env=environment).stdout.endswith(b"\n1\n")
+
+
 @pytest.mark.parametrize("name", cli.chunkfs.commands)
 def test_help_has_examples_that_the_command_accepts(name):
     examples = re.findall(rf"^ +chunkfs {name}\b([^|\n]*)", invoke(name, "--help").out, re.MULTILINE)

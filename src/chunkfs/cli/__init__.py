@@ -15,6 +15,7 @@ from chunkfs.cli.flags import debug_flag, is_debugging
 from chunkfs.cli.help import help_command
 from chunkfs.cli.opening import INTERRUPTED
 from chunkfs.core.errors import ChunkfsError, FuseUnavailableError, OptionError, out_of_memory, printable
+from chunkfs.core.tuning import tune_process
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -49,6 +50,7 @@ chunkfs.add_command(help_command)
 
 
 def main() -> NoReturn:
+    tune_process()
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:  # closed by the caller, so a file that we write could take its descriptor
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115

@@ -12,7 +12,6 @@ from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
 from chunkfs.core.errors import ChunkfsError, printable
-from chunkfs.core.tuning import tune_process
 from chunkfs.options import TreeSpec
 
 if TYPE_CHECKING:
@@ -51,7 +50,6 @@ def prompt_interrupts() -> Iterator[None]:
 @contextmanager
 def open_tree(spec: TreeSpec, quiet: bool = False) -> Iterator["PathTree"]:
     """`quiet` is for a command that itself reports what the tree would log."""
-    tune_process()
     from chunkfs.tree import PathTree
 
     # Warnings wait for the end, so that one which turns out to be the command's error is not said twice.

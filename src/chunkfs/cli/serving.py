@@ -15,7 +15,6 @@ import click
 from chunkfs.cli.flags import source_command
 from chunkfs.cli.opening import exit_soon, open_tree
 from chunkfs.core.errors import ChunkfsError, printable
-from chunkfs.core.tuning import tune_process
 from chunkfs.options import TreeSpec
 
 if TYPE_CHECKING:
@@ -58,8 +57,6 @@ def serve(spec: TreeSpec, **listening: Any) -> None:
       chunkfs serve /data/wk-dataset --block-size 64
       chunkfs serve /data/em --port 0 --allow-origin https://viewer.example.org
     """
-    tune_process()
-
     from chunkfs.serve.policy import NEUROGLANCER
     from chunkfs.tree import PathTree
     from chunkfs.viewer.scene import link
@@ -87,8 +84,6 @@ def view(spec: TreeSpec, more: tuple[str, ...], browser: bool | None, **listenin
       chunkfs view /data/em /data/cells.zarr
       chunkfs view 'scan/*.tif' --resolution 0.5,0.5,2 --unit um
     """
-    tune_process()
-
     from chunkfs.core.scheduler import start_thread
     from chunkfs.serve.site import neuroglancer_folder
     from chunkfs.tree import PathTree
