@@ -3,12 +3,15 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
 
+from chunkfs.mount.fuse.files import OpenFiles
 from chunkfs.mount.table import mount_at
+from chunkfs.options import TreeSpec
+from chunkfs.tree import PathTree
 from support.mounts import eventually, is_mounted, status_of, unmount
 from support.n5 import write_n5
 from support.servers import faulty_server
@@ -38,6 +41,37 @@ def test_threads_join_until_every_slow_read_has_one_and_others_are_still_answere
         finally:
             server.released.set()
         assert [read.result()[-1] for read in slow] == array[:stalls].tolist()
+
+
+@pytest.mark.parametrize("libfuse", ["2", "3"])
+def test_names_in_one_folder_are_looked_up_at_the_same_time(tmp_path, mount, libfuse):
+    write_n5(tmp_path, noise(16) | 1, chunk=1)
+    together = threading.Barrier(8, timeout=20)
+
+    def answer_only_when_all_have_asked(exchange):
+        if exchange.path[1:].isdigit() and not server.released.is_set():
+            together.wait()
+            server.released.set()
+
+    with faulty_server(tmp_path) as server, ThreadPoolExecutor(8) as pool:
+        root = mount(server.url, "--libfuse", libfuse, "--no-prefetch")
+        server.fault = answer_only_when_all_have_asked
+        assert all(pool.map(Path.exists, [root / str(index) for index in range(8, 16)]))
+        assert not together.broken
+
+
+def test_one_reader_is_told_from_several(tmp_path):
+    write_n5(tmp_path, noise(8) | 1, chunk=1)
+    with closing(PathTree(TreeSpec.of(tmp_path))) as tree:
+        files = OpenFiles(tree)
+        for path in (b"/0", b"/1"):
+            files.stat(path)
+            files.release(files.open(path)[0])
+        assert files.has_one_reader()
+        handles = [files.open(path)[0] for path in (b"/0", b"/1")]
+        assert not files.has_one_reader()
+        files.release(handles[0])
+        eventually(files.has_one_reader)
 
 
 @contextmanager

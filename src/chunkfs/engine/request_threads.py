@@ -74,12 +74,21 @@ class _Thread:
 
 
 class RequestThreads:
-    """`first_loop` is a quicker way to take requests, for the one thread that never rests. It must use `answering`."""
+    """`first_loop` is a quicker way to take requests, for the one thread that never rests. It must use `answering`.
 
-    def __init__(self, requests: Requests, engine: Engine, first_loop: Callable[[], None] | None = None) -> None:
+    While `has_one_reader`, queued requests are for pieces of one file, so a second thread would only wait.
+    """
+
+    def __init__(
+        self,
+        requests: Requests,
+        engine: Engine,
+        first_loop: Callable[[], None] | None = None,
+        has_one_reader: Callable[[], bool] = lambda: False,
+    ) -> None:
         self._requests = requests
         self._engine = engine
-        self._first_loop = first_loop
+        self._first_loop, self._has_one_reader = first_loop, has_one_reader
         self._current = threading.local()
         self._change = threading.Condition()
         self._threads: list[_Thread] = []
@@ -94,7 +103,7 @@ class RequestThreads:
             self._work(_Thread(is_first=True))
             return
         while (are_queued := self._requests.are_queued(self._is_idle())) is not None:
-            useful = self._engine.useful_threads()
+            useful = 1 if self._has_one_reader() else self._engine.useful_threads()
             if self._size > useful or (are_queued and self._may_need_more(useful)):
                 busy = [Busy(_state(each), self._tick - at) for each in self._threads if (at := each.began) is not None]
                 self._resize(next_size(self._size, useful, busy, are_queued, self._engine.is_using_a_server()))

@@ -62,19 +62,16 @@ class Filesystem:
         "statfs": None,
     }
 
-    def __init__(
-        self, tree: PathTree, binding: Any, pruner: Pruner, status: Callable[[], bytes], on_ready: Callable[[], None]
-    ) -> None:
+    def __init__(self, tree: PathTree, binding: Any, pruner: Pruner, status: Callable[[], bytes]) -> None:
         self.engine, self.binding = tree.engine, binding
         self._handle_offset: int = binding.fuse_file_info.fh.offset
         self._stat = functools.lru_cache(256)(functools.partial(_stat, binding.c_stat))  # neighbours are mostly alike
         self._tree = tree
         self._files = OpenFiles(tree)
+        self.has_one_reader = self._files.has_one_reader
         self._listings = Listings(tree.children, lambda path: tree.folder(path).is_vast)
         self._pruner = pruner
         self._status = status
-        self._on_ready = on_ready
-        self.on_first_open: Callable[[], None] | None = None  # unlike `init`, this comes after the kernel's set-up
 
     def getattr(self, path: bytes, result: int, info: int | None = None) -> int:
         try:
@@ -95,9 +92,6 @@ class Filesystem:
         return 0
 
     def open(self, path: bytes, info: int) -> int:
-        if prepare := self.on_first_open:
-            self.on_first_open = None
-            prepare()
         try:
             handle, flag = (_STATUS_HANDLE, BYPASS_PAGES) if path == STATUS_PATH else self._files.open(path)
         except LookAgainError:
@@ -148,9 +142,6 @@ class Filesystem:
         found.f_blocks, found.f_namemax = max(1, -(-self._tree.decoded_bytes // _BLOCK_BYTES)), 255
         return 0
 
-    def init(self) -> None:
-        self._on_ready()
-
     def _fail(self, error: Exception) -> int:
         """Never ENOENT: readers take that for an empty chunk."""
         if isinstance(error, MemoryError):
@@ -174,7 +165,13 @@ def _stat(structure: Callable[[], Any], mode: int, size: int, mtime: float) -> b
 
 
 def serve(
-    filesystem: Filesystem, session: Session, mountpoint: str, name: str, ttl: float, options: list[str]
+    filesystem: Filesystem,
+    session: Session,
+    mountpoint: str,
+    name: str,
+    ttl: float,
+    options: list[str],
+    on_ready: Callable[[], None],
 ) -> Refusal | None:
     """Mount, and answer requests until unmounted. If libfuse refuses, it says why on standard error."""
     version, binding = session.version, filesystem.binding
@@ -193,16 +190,16 @@ def serve(
             for option in options:  # libfuse 3 refuses every request unless it is told this one twice
                 if option.startswith("max_read="):
                     connection[0].max_read = int(option.partition("=")[2])
-        filesystem.init()
 
     callbacks: dict[str, Callable[..., Any]] = {"fgetattr": filesystem.getattr, "readdir": readdir, "init": init}
     callbacks |= {each: getattr(filesystem, each) for each in filesystem.CALLBACKS if each not in callbacks}
     first_loop = None if filesystem.is_writable else session.answer_all  # in which `opcode` is unknown
-    threads, operations = RequestThreads(session, filesystem.engine, first_loop), binding.fuse_operations()
+    threads = RequestThreads(session, filesystem.engine, first_loop, filesystem.has_one_reader)
+    operations = binding.fuse_operations()
     for operation, prototype, *_ in operations._fields_:
         if operation in callbacks:
             # After an exception, ctypes would return an arbitrary number, which could pass for success.
-            callback = threads.answering(callbacks[operation], -errno.EIO)
+            callback = init if operation == "init" else threads.answering(callbacks[operation], -errno.EIO)
             arguments = (filesystem.CALLBACKS.get(operation) or prototype._argtypes_)[: len(prototype._argtypes_)]
             ours = ctypes.CFUNCTYPE(prototype._restype_, *arguments)
             setattr(operations, operation, ctypes.cast(ours(callback), prototype))
@@ -221,9 +218,10 @@ def serve(
         options += [f"max_background={MOST_THREADS}", f"congestion_threshold={MOST_THREADS}"]
     if filesystem.is_writable and not {"allow_other", "allow_root"}.isdisjoint(options):
         options.append("default_permissions")  # or others could write with our rights
-    if version == 3:  # libfuse 2 takes no larger requests
-        filesystem.on_first_open = functools.partial(_widen_read_ahead, mountpoint)
-    if (refusal := session.mount(mountpoint, options, operations)) is None:
+    if (refusal := session.mount(mountpoint, options, operations)) is None and session.shake_hands():
+        if version == 3:  # libfuse 2 takes no larger requests
+            _widen_read_ahead(mountpoint)
+        on_ready()
         threads.run()
     return refusal
 

@@ -6,9 +6,11 @@ they are of the version being opened.
 """
 
 import itertools
+import math
 import os
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
@@ -22,6 +24,7 @@ from chunkfs.tree import PathTree
 # Two generations of this many files are remembered, at under 1 KiB each. Forgetting one costs a second decode.
 _GENERATION = 24_000
 _ENCODING = sys.getfilesystemencoding()
+_RECENT_SECONDS = 0.1
 
 # What the kernel is to do with its cached pages when it opens a file, by the name of libfuse's flag.
 DROP_PAGES, KEEP_PAGES, BYPASS_PAGES = "", "keep_cache", "direct_io"
@@ -59,6 +62,11 @@ class OpenFiles:
         self._weight = 0
         self._handles: dict[int, _Record] = {}
         self._last_handle = 0
+        self._overlapped_at = -math.inf  # when a file was last opened while another was open
+
+    def has_one_reader(self) -> bool:
+        """Whether files have lately been read one after another."""
+        return len(self._handles) < 2 and time.monotonic() > self._overlapped_at + _RECENT_SECONDS
 
     def stat(self, path: bytes) -> Entry | None:
         entry = self._tree.lookup(path[1:].decode(_ENCODING, "surrogateescape"))
@@ -88,6 +96,8 @@ class OpenFiles:
                 record.stamp, record.has_pages, record.is_resized = content.stamp, False, False
             if not record.handles:
                 record.content, record.size, record.delivered = content, entry.size, 0
+            if self._handles:
+                self._overlapped_at = time.monotonic()
             record.handles += 1
             handle = self._last_handle = self._last_handle + 1
             self._handles[handle] = record

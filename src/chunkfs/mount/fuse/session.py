@@ -22,6 +22,9 @@ _RETURN_POINTERS = ("fuse_new", "fuse_new_31", "fuse_get_session", "fuse_read_cm
 
 FIRST_TO_SAY_STALE = 311  # libfuse 3.11; see `ReplacedFiles`
 
+# In the reply to the kernel's first request: where its flags lie, and FUSE_PARALLEL_DIROPS.
+_FLAGS_AT, _PARALLEL_LOOKUPS = 28, 1 << 18
+
 LOOKUPS_BETWEEN_PRUNES = 200_000  # some 40 MB of nodes
 
 
@@ -136,6 +139,30 @@ class Session:
         self._channel = self._session = c_void_p(library.fuse_get_session(self._fuse))
         self.descriptor = library.fuse_session_fd(self._channel)
         return None
+
+    def shake_hands(self) -> bool:
+        """Answer the kernel's first request, before any other thread uses the session. False if it has ended.
+
+        Unless told otherwise, the kernel looks up one name at a time in each folder, so that readers would wait for
+        a server in turns. Only the newest libfuse can tell it, so we catch libfuse's reply in a pipe and add the flag.
+        """
+        if (answer := self.receiver()()) is None:
+            return False
+        device, (outlet, inlet) = os.dup(self.descriptor), os.pipe()
+        os.dup2(inlet, self.descriptor, inheritable=False)
+        answer()
+        os.dup2(device, self.descriptor, inheritable=False)
+        os.close(device)
+        os.close(inlet)
+        with open(outlet, "rb") as pipe:
+            reply = bytearray(pipe.read())
+        if len(reply) > _FLAGS_AT:  # a refusal has no flags
+            c_uint.from_buffer(reply, _FLAGS_AT).value |= _PARALLEL_LOOKUPS
+        try:
+            os.write(self.descriptor, reply)
+        except OSError:  # unmounted just now
+            return False
+        return len(reply) > _FLAGS_AT
 
     def answer_all(self) -> None:
         """libfuse's own loop, which saves two calls from Python for each request but cannot be paused."""

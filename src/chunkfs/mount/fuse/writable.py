@@ -86,9 +86,8 @@ class WritableFilesystem(Filesystem):
         binding: Any,
         pruner: Pruner,
         status: Callable[[], bytes],
-        on_ready: Callable[[], None],
     ) -> None:
-        super().__init__(overlay.tree, binding, pruner, status, on_ready)
+        super().__init__(overlay.tree, binding, pruner, status)
         self._overlay, self._upkeep, self._session = overlay, Upkeep(overlay), session
         self._replaced = session.guard_replaced_files()
         self._listings = Listings(overlay.children, overlay.is_vast)

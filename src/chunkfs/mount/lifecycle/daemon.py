@@ -56,7 +56,6 @@ class Daemon:
         self._session = session = Session(*libfuse.find(self._settings.libfuse))
         if self._settings.overlay is not None:
             libfuse.check_writable(session.library_name)
-        tune_process()
 
         from chunkfs.mount.fuse import adapter
         from chunkfs.storage.http.urls import redact
@@ -79,16 +78,16 @@ class Daemon:
         pruner = Pruner(self._settings.mountpoint, session)
         report = partial(self._status, tree, source, session.version)
         if overlay is None:
-            filesystem = adapter.Filesystem(tree, adapter.load_binding(session), pruner, report, on_ready)
+            filesystem = adapter.Filesystem(tree, adapter.load_binding(session), pruner, report)
         else:
             from chunkfs.mount.fuse.writable import WritableFilesystem
 
-            filesystem = WritableFilesystem(overlay, session, adapter.load_binding(session), pruner, report, on_ready)
+            filesystem = WritableFilesystem(overlay, session, adapter.load_binding(session), pruner, report)
         options, ttl = list(self._settings.fuse_options), self._spec.access.ttl / 2
         self._settled.acquire()
         complaints = _CapturedStderr()
         underside = Underside(self._settings.mountpoint)
-        refusal = adapter.serve(filesystem, session, self._settings.mountpoint, source, ttl, options)
+        refusal = adapter.serve(filesystem, session, self._settings.mountpoint, source, ttl, options, on_ready)
         if self._mount is None:
             underside.restore()
             raise _explain(refusal, complaints.end(), self._settings.mountpoint)
@@ -187,6 +186,7 @@ def start_log(stream: logging.Handler, debug: bool) -> None:
 
 
 def _main() -> None:
+    tune_process()
     spec, settings = pickle.load(sys.stdin.buffer)  # from the command that started us
     report: BinaryIO = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
