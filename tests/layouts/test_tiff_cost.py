@@ -10,7 +10,7 @@ from chunkfs.engine.engine import Engine
 from chunkfs.engine.stored import StoredChunks
 from support.commands import invoke
 from support.layouts import LAYOUTS
-from support.mounts import status_of
+from support.mounts import eventually, status_of
 from support.n5 import write_n5
 from support.precomputed import create_precomputed
 from support.voxels import noise
@@ -75,3 +75,15 @@ def test_a_slice_is_as_new_as_the_newest_of_its_chunks(tmp_path, mount):
     os.utime(source / "1/1/1", (2_000_000_000, 2_000_000_000))
     level = mount(source, "--layout", "tiff", at=tmp_path / "mounted") / "s0"
     assert (level / "z00007.tif").stat().st_mtime < (level / "z00008.tif").stat().st_mtime == 2_000_000_000
+
+
+def test_a_layer_leaves_the_cache_once_the_kernel_has_all_its_slices(tmp_path, mount):
+    array = noise((256, 256, 16))
+    root = mount(write_n5(tmp_path, array, chunk=(64, 64, 16)), "--layout", "tiff", "--crop", "3:,:,2:")
+    *others, last = sorted((root / "s0").iterdir())
+    for z, file in enumerate(others, 2):
+        assert file.read_bytes().endswith(array[3:, :, z].tobytes("F"))
+    assert status_of(root)["cache_used"] > array.nbytes
+    last.read_bytes()
+    eventually(lambda: status_of(root)["cache_used"] < array.nbytes)
+    assert status_of(root)["chunks_decoded"] == 16

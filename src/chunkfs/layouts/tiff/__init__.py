@@ -1,17 +1,14 @@
 """TIFF: a folder for each level, with an uncompressed file for each slice. There are no metadata files."""
 
-import threading
-from functools import partial
-
 from chunkfs.codecs import Bytes
 from chunkfs.core.errors import OptionError, SourceError
 from chunkfs.core.grid import Cell
-from chunkfs.engine.budget import Held
 from chunkfs.images.image import Holds, Image, ImageForm, ImageLevel
 from chunkfs.layouts import Layout
 from chunkfs.layouts.cells import DatasetFolder
 from chunkfs.layouts.entries import Content, Entry, FailingFile, FileEntry, FixedFolder, FolderEntry, UnopenedEntry
 from chunkfs.layouts.space import Axes
+from chunkfs.layouts.tiff.bands import SliceReader
 from chunkfs.layouts.tiff.header import Header
 from chunkfs.layouts.tiff.slices import TiffSlices, misfit
 from chunkfs.options import ExportOptions, ViewOptions
@@ -27,8 +24,6 @@ _IN_IMAGEJ = {
 
 # For a layer of more source chunks, `stat` gives the time of the level's metadata and looks none of them up.
 _MOST_TO_LOOK_UP = 1024
-_SMALL_BAND_BYTES = 128 << 10  # as much as the kernel reads at once
-_BANDS_HELD = 2  # the kernel's reads of one file overtake each other
 
 
 class TiffLayout(Layout):
@@ -78,7 +73,7 @@ class SliceFolder(DatasetFolder):
         if (cell := slices.names.cell((name,))) is None:
             return None
         try:
-            mtime = slices.layer(cell).mtime if slices.source_cells(cell).size <= _MOST_TO_LOOK_UP else self.mtime
+            mtime = slices.layer(cell).mtime if slices.cells_in_layer <= _MOST_TO_LOOK_UP else self.mtime
         except SourceError as error:
             return FailingFile(error, slices.size(cell), self.mtime)
         return SliceFile(slices, cell, mtime)
@@ -96,37 +91,15 @@ class SliceFile(FileEntry):
 
 class SliceContent(Content):
     def __init__(self, slices: TiffSlices, cell: Cell) -> None:
-        self._slices, self._z, self._layer = slices, slices.z(cell), slices.layer(cell)
-        self._header = slices.header.of_slice(self._z)
-        self.stamp = slices.dataset.identity, self._header, self._layer.stamp
-        self._lock = threading.Lock()
-        self._held: dict[Cell, Held] = {}  # oldest first
+        z, layer = slices.z(cell), slices.layer(cell)
+        self._header = slices.header.of_slice(z)
+        self._voxels = SliceReader(slices.bands, layer, z)
+        self.stamp = slices.dataset.identity, self._header, layer.stamp
 
     def read(self, start: int, stop: int) -> list[Bytes]:
-        slices, skip = self._slices, len(self._header)
-        bands, row_bytes = slices.bands, slices.shape_xyzc[0] * slices.dataset.dtype.itemsize
-        pieces: list[Bytes] = [self._header[start:stop]] if start < skip else []
-        at, stop = max(start - skip, 0), min(stop - skip, slices.dataset.chunk_bytes)
-        while at < stop:
-            channel, within = divmod(at, slices.header.page_bytes)
-            row = bands.at_row(within // row_bytes)
-            first = within - bands.first_row(row) * row_bytes
-            pieces.append(self._band((0, row, bands.at_slice(self._z)[0], channel))[first : first + stop - at])
-            at += len(pieces[-1])
-        return pieces
+        skip = len(self._header)
+        header = [self._header[start:stop]] if start < skip else []
+        return [*header, *self._voxels.read(max(start - skip, 0), stop - skip)]
 
     def close(self, *, is_copied: bool = False) -> None:
-        for held in list(self._held.values()):
-            held.release()
-
-    def _band(self, band: Cell) -> Bytes:
-        bands, budget = self._slices.bands, self._slices.dataset.engine.budget
-        cost = partial(bands.plane_cost, band, self._layer)
-        with self._lock:
-            if band not in self._held:
-                # A reader must not wait for the room that its own earlier bands take.
-                kept = _BANDS_HELD - 1 if cost() < budget.capacity // 8 else 0
-                for old in list(self._held)[: -kept or None]:
-                    self._held.pop(old).release()
-                self._held[band] = Held(budget, _SMALL_BAND_BYTES)
-            return self._held[band].get(cost, lambda: [bands.plane(band, self._layer, self._z)])[0]
+        self._voxels.close(is_copied)

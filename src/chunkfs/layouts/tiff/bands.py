@@ -5,6 +5,7 @@ Bands begin where source chunks do, whatever the crop, so that no source chunk l
 """
 
 import math
+import threading
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,21 +15,19 @@ from numpy.typing import NDArray
 
 from chunkfs.codecs import Bytes
 from chunkfs.core.grid import Box, Cell
+from chunkfs.engine.budget import Held
 from chunkfs.images.dataset import Dataset, Sources
 from chunkfs.layouts.chunks import Observer, raw_bytes
 from chunkfs.layouts.space import Axes
 
 FOUND_BYTES = 400  # what it takes to remember where one source chunk is
 _BAND_BYTES = 2 << 20  # thin rows of source chunks are joined up to this size
+_BANDS_HELD = 2  # the kernel's reads of one file overtake each other
 
 
-class _DeepBand(NamedTuple):
-    """What all its slices need to know of it."""
-
-    cell: Cell  # in the dataset of bands
+class _KnownBand(NamedTuple):
+    key: Hashable  # in the cache
     shape: tuple[int, ...]
-    sources: Sources
-    key: Hashable
 
 
 class ChunkLayer:
@@ -39,7 +38,8 @@ class ChunkLayer:
         self.stamp = hash(tuple(sources))
         self.mtime = dataset.mtime(sources, mtime)
         self.nbytes = FOUND_BYTES * len(sources)
-        self.bands: dict[Cell, _DeepBand] = {}  # those that have been read
+        self.bands: dict[Cell, _KnownBand] = {}  # those that have been read
+        self.copied: set[int] = set()  # the slices that a reader has kept whole
 
 
 class Bands:
@@ -51,13 +51,14 @@ class Bands:
         steps = window.source.chunk_shape
         leads = [at % steps[axis] if axis in spatial else 0 for axis, at in enumerate(window.corner)]
         self._lead = axes.xyzc(window.pick(leads), 0)  # from the corner of the first source chunk to the dataset's
-        width, height, _, self.channels = axes.xyzc(dataset.shape, 1)
+        width, self.height, self._slices, self.channels = axes.xyzc(dataset.shape, 1)
+        self.row_bytes = width * dataset.dtype.itemsize
 
         step_x, step_y, _, _ = axes.xyzc(window.source_chunk_shape, 1)
         padded_width = math.ceil((self._lead[0] + width) / step_x) * step_x
         self._rows = step_y * max(1, _BAND_BYTES // (padded_width * step_y * depth * dataset.dtype.itemsize))
-        self._depth = depth
-        self.count = self.at_row(height - 1) + 1  # in one channel of a slice
+        self.depth = depth
+        self.count = self.at_row(self.height - 1) + 1  # in one channel of a slice
 
         window = replace(window, corner=tuple(at - lead for at, lead in zip(window.corner, leads, strict=True)))
         self.dataset = Dataset(window.with_chunks(axes.own((padded_width, self._rows, depth, 1), 1)), dataset.engine)
@@ -72,7 +73,7 @@ class Bands:
 
     def at_slice(self, z: int) -> tuple[int, int]:
         """The place along z of the bands that hold a slice, and the slice's place in them."""
-        return divmod(self._lead[2] + z, self._depth)
+        return divmod(self._lead[2] + z, self.depth)
 
     def sources(self, band: Cell, layer: ChunkLayer) -> Sources:
         return [(cell, layer.versions[cell]) for cell in self._source_cells(band).points() if cell in layer.versions]
@@ -82,25 +83,31 @@ class Bands:
         whole = self.dataset
         return whole.cost(sources) - whole.chunk_bytes + math.prod(self._shape(band)) * whole.dtype.itemsize
 
-    def plane_cost(self, band: Cell, layer: ChunkLayer) -> int:
-        """What to take from the budget before `plane`."""
-        if band in layer.bands and layer.bands[band].key in self.dataset.engine.cache:
-            return self.dataset.chunk_bytes // self._depth
-        return self.cost(band, self.sources(band, layer))
-
-    def plane(self, band: Cell, layer: ChunkLayer, z: int) -> Bytes:
-        """The band's rows of one slice. A deep band goes through the cache, since the next slices need it too."""
-        if self._depth == 1:
-            return raw_bytes(self.build(band, self.sources(band, layer)))
+    def cached(self, band: Cell, layer: ChunkLayer) -> NDArray[Any]:
+        """Like `build`, through the cache, for a band that the next slices need too."""
         dataset, ticket = self.dataset, None
-        if band not in layer.bands:  # only the first slice tells the prefetcher where the reader is going
-            cell, sources = self._axes.own(band, 0), self.sources(band, layer)
-            layer.bands[band] = _DeepBand(cell, self._shape(band), sources, dataset.key(cell, sources))
-            ticket = dataset.engine.prefetcher.count_open()
-        cell, shape, sources, _ = layer.bands[band]
-        has_data = sources or self._source_cells(band).size
-        voxels = dataset.load(cell, sources, ticket) if has_data else self._build(band, sources)
-        return self._rows_of(band, voxels, shape)[:, :, self.at_slice(z)[1]].tobytes("F")
+        if (known := layer.bands.get(band)) is None:
+            key = dataset.key(self._axes.own(band, 0), self.sources(band, layer))
+            known = layer.bands[band] = _KnownBand(key, self._shape(band))
+            ticket = dataset.engine.prefetcher.count_open()  # only its first slice tells where the reader is going
+        elif (voxels := dataset.engine.cache.peek(known.key)) is not None:
+            return self._rows_of(band, voxels, known.shape)
+        sources = self.sources(band, layer)
+        with dataset.engine.budget.take(0 if known.key in dataset.engine.cache else self.cost(band, sources)):
+            if not self._source_cells(band).size:
+                return self.build(band, sources)
+            return self._rows_of(band, dataset.load(self._axes.own(band, 0), sources, ticket), known.shape)
+
+    def note_copied(self, layer: ChunkLayer, z: int) -> None:
+        """Once readers have kept all slices of some bands, the next bands can reuse their memory."""
+        place, plane = self.at_slice(z)
+        slices = range(max(0, z - plane), min(z - plane + self.depth, self._slices))
+        layer.copied.add(z)
+        if layer.copied.issuperset(slices):
+            layer.copied.difference_update(slices)
+            for band, known in list(layer.bands.items()):
+                if band[2] == place:
+                    self.dataset.engine.cache.pop(known.key)
 
     def build(self, band: Cell, sources: Sources, observe: Observer | None = None) -> NDArray[Any]:
         """The band's rows, x first, and along z all of its depth."""
@@ -122,3 +129,52 @@ class Bands:
 
     def _source_cells(self, band: Cell) -> Box:
         return self.dataset.geometry.source_cells(Box.at(self._axes.own(band, 0)))
+
+
+class SliceReader:
+    """The voxels of one slice as bytes: channel after channel, and row after row."""
+
+    def __init__(self, bands: Bands, layer: ChunkLayer, z: int) -> None:
+        self._bands, self._layer, self._z = bands, layer, z
+        self._place, self._plane = bands.at_slice(z)
+        self._lock = threading.Lock()
+        self._held: dict[Cell, Held] = {}  # oldest first
+
+    def read(self, start: int, stop: int) -> list[Bytes]:
+        bands, pieces = self._bands, []
+        row_bytes = bands.row_bytes
+        while start < stop:
+            channel, within = divmod(start, row_bytes * bands.height)
+            row = bands.at_row(within // row_bytes)
+            band, first = (0, row, self._place, channel), within - bands.first_row(row) * row_bytes
+            last = first + stop - start
+            if bands.depth == 1:
+                piece = self._thin_band(band)[first:last]
+            else:  # only the rows that are asked for, since those of a crop must be copied
+                rows = bands.cached(band, self._layer)[:, first // row_bytes : -(-last // row_bytes), self._plane]
+                piece = raw_bytes(rows)[first % row_bytes :][: stop - start]
+            pieces.append(piece)
+            start += len(piece)
+        return pieces
+
+    def close(self, is_copied: bool) -> None:
+        for held in list(self._held.values()):
+            held.release()
+        if is_copied:
+            self._bands.note_copied(self._layer, self._z)
+
+    def _thin_band(self, band: Cell) -> Bytes:
+        """No other slice needs it, so it is held only while this one is read."""
+        bands, layer, budget = self._bands, self._layer, self._bands.dataset.engine.budget
+
+        def cost() -> int:
+            return bands.cost(band, bands.sources(band, layer))
+
+        with self._lock:
+            if band not in self._held:
+                # A reader must not wait for the room that its own earlier bands take.
+                kept = _BANDS_HELD - 1 if cost() < budget.capacity // 8 else 0
+                for old in list(self._held)[: -kept or None]:
+                    self._held.pop(old).release()
+                self._held[band] = Held(budget)
+            return self._held[band].get(cost, lambda: [raw_bytes(bands.build(band, bands.sources(band, layer)))])[0]

@@ -44,24 +44,24 @@ class Header:
             ratios = [units.ratio(name, unit) if units.is_length(name) else 1.0 for name in names]
             sizes = tuple(size * by for size, by in zip(sizes, ratios, strict=True))
             names = tuple(unit if units.is_length(name) else name for name in names)
-        self._sizes, self._units = sizes, [name or "pixel" for name in names]
-        self._values = _value_function(level.stored.value_scale, dtype)
+        self._resolutions = struct.pack("<4I", *_inverse(sizes[0]), *_inverse(sizes[1]))
+        # The lines of the description that are the same in every slice.
+        self._first_lines = _lines(self._common_facts(sizes[2], [name or "pixel" for name in names]))
+        self._last_lines = _display_range(image) + _value_function(level.stored.value_scale, dtype)
         self._calibration, self._z_axis = calibration, axes.z
-        self._window = _display_range(image)
         self._ours = plain(replace(image, image_label={}).kept_description)  # a table of labels is too long to repeat
 
         self._resolutions_at = 8 + _PAGE_BYTES * self._pages
         self._description_at = self._resolutions_at + 16
-        room = _DESCRIPTION_BYTES + len(self._values) + (_AFFINE_BYTES if calibration.turn else 0)
-        room += len(self._window) + (len(json.dumps(self._ours)) + len("chunkfs=\n") if self._ours else 0)
+        room = _DESCRIPTION_BYTES + len(self._last_lines) + (_AFFINE_BYTES if calibration.turn else 0)
+        room += len(json.dumps(self._ours)) + len("chunkfs=\n") if self._ours else 0
         self.size = -(-(self._description_at + room) // _ALIGNMENT) * _ALIGNMENT
         self.page_bytes = self._width * self._height * dtype.itemsize
 
     def of_slice(self, z: int) -> bytes:
         description = self._description(z)
         pages = [self._page(index, len(description)) for index in range(self._pages)]
-        resolutions = struct.pack("<4I", *_inverse(self._sizes[0]), *_inverse(self._sizes[1]))
-        return b"".join([b"II*\0\x08\0\0\0", *pages, resolutions, description]).ljust(self.size, b"\0")
+        return b"".join([b"II*\0\x08\0\0\0", *pages, self._resolutions, description]).ljust(self.size, b"\0")
 
     def _page(self, index: int, description_bytes: int) -> bytes:
         tags = [
@@ -83,16 +83,18 @@ class Header:
         following = 8 + _PAGE_BYTES * (index + 1) if index + 1 < self._pages else 0
         return struct.pack("<H" + "HHII" * len(tags) + "I", len(tags), *sum(tags, ()), following)
 
-    def _description(self, z: int) -> bytes:
+    def _common_facts(self, spacing: float, unit_names: list[str]) -> dict[str, object]:
         facts: dict[str, object] = {"ImageJ": "1.11a", "images": self._pages}
         if self._pages > 1:
             facts |= {"channels": self._pages, "hyperstack": "true", "mode": "grayscale"}
-        facts["unit"] = self._units[0]
-        facts |= {f"{axis}unit": unit for axis, unit in zip("xyz", self._units, strict=True) if unit != self._units[0]}
-        facts["spacing"] = f"{self._sizes[2]:.15g}"
-        # ImageJ's origin is the index at which the coordinate is 0. A stack takes that of its first file.
-        for axis, corner, index in zip("xyz", self._corner, (0, 0, z), strict=False):
-            facts[f"{axis}origin"] = f"{0.0 - corner - index:.15g}"
+        facts["unit"] = unit_names[0]
+        facts |= {f"{axis}unit": unit for axis, unit in zip("xyz", unit_names, strict=True) if unit != unit_names[0]}
+        facts["spacing"] = f"{spacing:.15g}"
+        # ImageJ's origin is the index at which the coordinate is 0.
+        return facts | {"xorigin": f"{0.0 - self._corner[0]:.15g}", "yorigin": f"{0.0 - self._corner[1]:.15g}"}
+
+    def _description(self, z: int) -> bytes:
+        facts: dict[str, object] = {"zorigin": f"{0.0 - self._corner[2] - z:.15g}"}  # a stack takes its first file's
         ours = self._ours
         if (calibration := self._calibration).turn:  # each file's affine counts from its own slice
             grid = enumerate(zip(calibration.translate, calibration.scale, strict=True))
@@ -100,9 +102,11 @@ class Header:
             ours = ours | kept_affine(replace(calibration, translate=first))
         if ours:
             facts["chunkfs"] = json.dumps(ours)
-        return (
-            "".join(f"{name}={value}\n" for name, value in facts.items()) + self._window + self._values
-        ).encode() + b"\0"
+        return f"{self._first_lines}{_lines(facts)}{self._last_lines}\0".encode()
+
+
+def _lines(facts: dict[str, object]) -> str:
+    return "".join([f"{name}={value}\n" for name, value in facts.items()])
 
 
 def _display_range(image: Image) -> str:

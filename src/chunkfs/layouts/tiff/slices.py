@@ -90,12 +90,14 @@ class TiffSlices(ChunkFiles, InterleavedFiles):
     def z(self, cell: Cell) -> int:
         return self._axes.xyzc(cell, 0)[2]
 
-    def source_cells(self, cell: Cell) -> Box:
-        return self.dataset.geometry.source_cells(Box.at(cell))
+    @cached_property
+    def cells_in_layer(self) -> int:
+        counts = self._axes.xyzc(self.dataset.window.pick(self.dataset.window.source_cells.shape), 1)
+        return counts[0] * counts[1] * counts[3]
 
     def layer(self, cell: Cell) -> ChunkLayer:
         """Looked up once for all the slices that cut through it."""
-        return self._layer(self.source_cells(cell))
+        return self._layer(self.dataset.geometry.source_cells(Box.at(cell)))
 
     def find(self, cell: Cell) -> Sources:
         return list(self.layer(cell).versions.items())
@@ -162,8 +164,7 @@ class TiffSlices(ChunkFiles, InterleavedFiles):
 
     @property
     def _layer_bytes(self) -> int:
-        counts = self._axes.xyzc(self.dataset.window.pick(self.dataset.window.source_cells.shape), 1)
-        return counts[0] * counts[1] * counts[3] * (self.dataset.source.chunk_bytes + _OVERHEAD_BYTES)
+        return self.cells_in_layer * (self.dataset.source.chunk_bytes + _OVERHEAD_BYTES)
 
     @property
     def _row_bytes(self) -> int:
