@@ -92,6 +92,14 @@ def test_a_chunk_that_nobody_reads_gives_way():
         assert held.get(lambda: 0, list) == []
 
 
+def test_of_many_small_chunks_that_are_left_open_only_the_latest_are_held():
+    budget = Budget(10 * MIB)
+    helds = [Held(budget) for _ in range(1000)]
+    for held in helds:
+        held.get(lambda: MIB, lambda: [b"held"])
+    assert [held.get(lambda: MIB, list) for held in (helds[-1], helds[-100], helds[0])] == [[b"held"], [], []]
+
+
 def test_listing_a_regridded_unsharded_volume_walks_its_folder_once(tmp_path, monkeypatch):
     volume = create_precomputed(tmp_path, (400, 400, 2000), "uint8", chunk=(4, 4, 4))
     volume[::50, ::50, 1000] = 1

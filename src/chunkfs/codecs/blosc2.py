@@ -139,6 +139,10 @@ def decompress(header: ChunkHeader, data: Bytes, typesize: int, block_shape: Vec
         return data[header.length :]
     if not any(data[-4:]) and not _has_whole_last_block(header, data):
         raise ChunkError("ends in zeros where its blocks should be (incomplete copy?)")
+    return _decode(header, data, typesize, block_shape)
+
+
+def _decode(header: ChunkHeader, data: Bytes, typesize: int, block_shape: Vector | None) -> Bytes:
     try:
         if _is_ordinary(header):
             result = _decode_ordinary(header, data)
@@ -232,15 +236,15 @@ def decompress_blocks(
 ) -> Bytes | None:
     """Decode whole blocks of the divisible chunk that starts with `head`. None if one is not exactly a block."""
     streams = header.typesize if header.is_split else 1
-    if not all(_is_one_block(block, streams) for block in blocks):
+    if not all(map(_is_one_block, blocks, itertools.repeat(streams))):
         return None
     *starts, stored = itertools.accumulate(map(len, blocks), initial=len(head) + 4 * len(blocks))
     size = header.block_size * len(blocks)
     fields = struct.pack(
         f"<4s3i{len(head) - 16}s{len(starts)}i", head, size, header.block_size, stored, head[16:], *starts
     )
-    part = header._replace(size=size, stored=stored)
-    return decompress(part, b"".join([fields, *blocks]), typesize, block_shape)
+    part = ChunkHeader(header.length, size, stored, *header[3:])
+    return _decode(part, b"".join([fields, *blocks]), typesize, block_shape)
 
 
 def _is_one_block(data: Bytes, streams: int) -> bool:

@@ -59,7 +59,7 @@ class Box(NamedTuple):
 
 
 def add(a: Vector, b: Vector) -> Vector:
-    return tuple([x + y for x, y in zip(a, b, strict=True)])
+    return tuple(itertools.starmap(operator.add, zip(a, b, strict=True)))
 
 
 def negate(vector: Vector) -> Vector:

@@ -46,7 +46,7 @@ class ContiguousVolume(Volume):
         return self._within(self.file, self.offset, self.box(cell))
 
     def decode(self, cell: Cell, location: Location, data: Bytes) -> NDArray[Any]:
-        return np.ndarray(self.box(cell).shape, self.dtype, data, 0, self.strides)
+        return np.ndarray(self.shape_of(cell), self.dtype, data, 0, self.strides)
 
     @property
     def part_shape(self) -> Vector | None:
@@ -58,7 +58,7 @@ class ContiguousVolume(Volume):
         return read_raw(location.file, location.start, self.dtype, self.strides, part)
 
     def plain_start(self, cell: Cell, location: Location) -> int | None:
-        shape = self.box(cell).shape
+        shape = self.shape_of(cell)
         plain = zip(shape, self.strides, first_axis_fastest(shape, self.dtype.itemsize), strict=True)
         return location.start if all(size == 1 or stride == own for size, stride, own in plain) else None
 

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import math
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, fields, is_dataclass
@@ -85,6 +86,11 @@ class Volume(ABC):
         """The voxels of a cell, clipped to the volume."""
         return cell_box(cell, self.chunk_shape, self.shape)
 
+    def shape_of(self, cell: Cell) -> Vector:
+        """The same as `box(cell).shape`, but quicker."""
+        rest = map(operator.sub, self.shape, map(operator.mul, cell, self.chunk_shape))
+        return tuple(map(min, self.chunk_shape, rest))
+
     @cached_property
     def key(self) -> str:
         """Equal in any process or release only if equal locations hold equal voxels. Caches and exports store it."""
@@ -118,7 +124,7 @@ class Volume(ABC):
         file, start, stop, _ = location
         data = file.read_all(MAX_CHUNK_BYTES) if stop is None else file.read(start, stop)
         with blame(file):
-            return self.decode(cell, location, data)[tuple(map(slice, self.box(cell).shape))]
+            return self.decode(cell, location, data)[tuple(map(slice, self.shape_of(cell)))]
 
     @property
     def part_shape(self) -> Vector | None:

@@ -5,6 +5,7 @@ boxes of voxels have the source's axes and indices.
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
@@ -14,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkfs.core.errors import SourceError
-from chunkfs.core.grid import Box, Cell, Vector, add, cell_box, grid_shape, negate
+from chunkfs.core.grid import Box, Cell, Vector, cell_box, grid_shape, negate
 from chunkfs.engine.chunks import Found
 from chunkfs.images.window import Window
 
@@ -29,7 +30,7 @@ class Geometry:
     def __init__(self, window: Window) -> None:
         self._window = window
         self._step = step = window.source.chunk_shape
-        self._span = add(window.voxels.stop, negate(window.corner))
+        self._stop = window.voxels.stop
         self._whole_cells = tuple(map(operator.floordiv, window.shape, window.chunk_shape))
         self._item_axes = len(window.component.item_shape)  # they lead the dataset's axes, and are one cell long
 
@@ -69,10 +70,11 @@ class Geometry:
         return cell_box(cell, block, self._window.shape).shape
 
     def voxels_of(self, cell: Cell) -> Box:
-        index = [0] * len(self._span)
-        for axis, value in zip(self._window.shown, cell[self._item_axes :], strict=True):
-            index[axis] = value
-        return cell_box(tuple(index), self._window.block, self._span).shift(self._window.corner)
+        window = self._window
+        start = list(window.corner)
+        for axis, index in zip(window.shown, cell[self._item_axes :], strict=True):
+            start[axis] += index * window.block[axis]
+        return Box(tuple(start), tuple(map(min, map(operator.add, start, window.block), self._stop)))
 
     def only_source_cell(self, cell: Cell) -> Cell | None:
         """A quicker `source_cells`, if `is_direct`."""
@@ -99,10 +101,9 @@ class Geometry:
         start, stop = voxels.intersect(self.data).shift(negate(window.corner)).cells(window.block)
         return Box((0,) * self._item_axes + window.pick(start), (1,) * self._item_axes + window.pick(stop))
 
-    def cuts(self, voxels: Box) -> list[Cuts]:
-        """For each axis, by the index of a source cell: the part of its chunk to take, and its place in `voxels`."""
-        axes = zip(*voxels.intersect(self.data), voxels.start, self._step, strict=True)
-        return [_cuts(*axis) for axis in axes]
+    def cuts(self, data: Box, corner: Vector) -> list[Cuts]:
+        """For each axis, by the index of a source cell: its chunk's part of `data`, and its place from `corner`."""
+        return list(map(_cuts, data.start, data.stop, corner, self._step))
 
 
 def _cuts(start: int, stop: int, corner: int, step: int) -> Cuts:
@@ -144,14 +145,14 @@ class Assembler:
         geometry, source = self._geometry, self._source
         box = geometry.voxels_of(cell)
         data = box.intersect(geometry.data)
-        is_covered = data == box and len(sources) == data.cells(source.chunk_shape).size
+        cuts = geometry.cuts(data, box.start)
+        is_covered = data == box and len(sources) == math.prod(map(len, cuts))
         chunk = (np.empty if is_covered else np.zeros)(geometry.shape_of(cell), self._component.dtype, order="F")
         canvas = chunk[self._add_hidden].transpose(self._inverse)  # the same memory, with the source's axes
         if source.fill is not None and not is_covered:
             item = np.frombuffer(source.fill, source.dtype).reshape((1,) * len(source.shape))
             canvas[self._whole_items + data.slices(box.start)] = self._extract(item)
 
-        cuts = geometry.cuts(box)
         places = [tuple(zip(*map(operator.getitem, cuts, source_cell), strict=True)) for source_cell, _ in sources]
         # A traceback would keep the generator alive, and with it the reservations that others wait for.
         with closing(read(sources, [part for part, _ in places])) as decoded:

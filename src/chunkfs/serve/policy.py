@@ -1,5 +1,6 @@
 """Who may read the tree. Every user of the machine can reach a loopback port, and so can any page that they visit."""
 
+import functools
 import ipaddress
 import os
 import re
@@ -107,6 +108,7 @@ def _parse_host(text: str) -> str:
     return name
 
 
+@functools.lru_cache(8)  # every request has one
 def _host_name(text: str) -> str | None:
     """The host without its port, which a tunnel may change."""
     match = re.fullmatch(_HOST, text.lower())

@@ -19,6 +19,7 @@ from chunkfs.viewer.page import CARDS_AT_A_TIME, STATIC, StartPage
 from chunkfs.viewer.scene import overview_progress, scene
 from chunkfs.viewer.volumes import QUICK, STORED, Volumes, path_of
 
+_OUR_ROOT = f"/{SITE}".encode()
 _NEUROGLANCER_PAGE = "v/neuroglancer/"  # the build in its Python package starts only below /v/NAME
 _OUR_PART = (
     b'<link rel="icon" href="../../static/icon.svg"><link rel="stylesheet" href="../../static/neuroglancer.css">'
@@ -52,9 +53,9 @@ class OwnRoutes:
 
     def answer(self, request: Request) -> Response | None:
         """None for what is not one of our routes, and so is the tree's."""
-        if request.target == f"/{SITE[:-1]}".encode():
+        if request.target == _OUR_ROOT[:-1]:
             return Response.of_text(HTTPStatus.FOUND, "the start page has a final slash", {"Location": f"./{SITE}"})
-        if not request.target.startswith(f"/{SITE}".encode()):
+        if not request.target.startswith(_OUR_ROOT):
             return None
         route = parse_path(request.target).split("/")[1:]
         query = dict(parse_qsl(os.fsdecode(request.query)))

@@ -272,12 +272,14 @@ class File(NamedTuple):
 
     def read(self, start: int, stop: int, what: str = "the data") -> bytes:
         """Exactly that range. `what` names it in the error if the file is too short."""
-        self._check_range(start, stop, what)
+        if not 0 <= start <= stop <= self.stat.size:
+            raise self._bad_range(start, stop, what)
         return self._read(self.place.store.read, start, stop) if start < stop else b""
 
     def read_into(self, start: int, out: memoryview, what: str = "the data") -> None:
         """Like `read`, for as many bytes as `out` has. From a local file, it saves a copy."""
-        self._check_range(start, start + len(out), what)
+        if not 0 <= start <= self.stat.size - len(out):
+            raise self._bad_range(start, start + len(out), what)
         self._read(self.place.store.read_into, start, out)
 
     @property
@@ -289,7 +291,7 @@ class File(NamedTuple):
 
         For a format whose data has no checksum and may lie last in the file, so that nothing else would notice.
         """
-        if (written := self.written_size) < min(stop, self.size):
+        if (written := self.place.store.written_size(self)) < min(stop, self.stat.size):
             cause = f"was never written from about byte {written:,} on (incomplete copy?)"
             raise SourceError(f"{cause}; --allow-missing reads zeros there", self)
 
@@ -304,13 +306,11 @@ class File(NamedTuple):
         """Cache something parsed from this version, such as an index. `tag` holds all else that it depends on."""
         return self.place.store.cache.get((self, tag), load, *arguments)
 
-    def _check_range(self, start: int, stop: int, what: str) -> None:
+    def _bad_range(self, start: int, stop: int, what: str) -> SourceError:
         if not 0 <= start <= stop:
-            raise SourceError(f"{what} has the impossible byte range {start:,} to {stop:,}", self)
-        if stop > self.stat.size:
-            raise SourceError(
-                f"{what} ends at byte {stop:,} but the file has {self.size:,} bytes (incomplete copy?)", self
-            )
+            return SourceError(f"{what} has the impossible byte range {start:,} to {stop:,}", self)
+        cause = f"{what} ends at byte {stop:,} but the file has {self.size:,} bytes (incomplete copy?)"
+        return SourceError(cause, self)
 
     def _read(self, read: Callable[[str, Stat, int, U], T], start: int, extent: U) -> T:
         store, key = self.place

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -158,7 +159,7 @@ class Frame:
         limit = location.file.size if self.header.is_sparse else self.header.index_start
         return StoredChunk(location.file, location.start, limit, f"chunk {number}")
 
-    @property
+    @cached_property
     def _longest_chunk(self) -> int:
         """Writers store a chunk as it is if compression would make it longer."""
         return (self.header.chunk_size or MAX_CHUNK_BYTES) + blosc2.HEADER_BYTES

@@ -8,7 +8,7 @@ import math
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -41,7 +41,7 @@ class ChunkedVolume(Volume):
         return self.frame.locate(self._number(cell))
 
     def decode(self, cell: Cell, location: Location, data: Bytes) -> NDArray[Any]:
-        shape = self.box(cell).shape
+        shape = self.shape_of(cell)
         block_shape = self.block_shape or shape
         blocks = self._block_grid
         size = math.prod(blocks) * math.prod(block_shape) * self.dtype.itemsize
@@ -121,13 +121,7 @@ class ChunkedVolume(Volume):
         return None if rest else np.broadcast_to(np.frombuffer(item * repeats, self.dtype), part.shape)
 
     def _read_blocks(self, blocks: Blocks, block_shape: Vector, part: Box) -> NDArray[Any] | None:
-        numbers, counts, inside, stride = [0], [], [], 1
-        for start, stop, side, total in zip(*part, block_shape, self._block_grid, strict=True):
-            first, last = start // side, -(-stop // side)
-            numbers = [index * stride + number for index in range(first, last) for number in numbers]
-            counts.append(last - first)
-            inside.append(slice(start - first * side, stop - first * side))
-            stride *= total
+        numbers, counts, inside = _blocks_under(part, block_shape, self._block_grid)
         dtype, chunk = self.dtype, blocks.chunk
         if blocks.header.is_copy and len(numbers) == 1:
             offset = chunk.start + blocks.header.length + numbers[0] * math.prod(block_shape) * dtype.itemsize
@@ -139,7 +133,20 @@ class ChunkedVolume(Volume):
         voxels = np.frombuffer(decoded, dtype)
         if len(numbers) > 1:
             voxels = _interleaved(voxels.reshape((*block_shape, *counts), order="F"))
-        return voxels.reshape(tuple(map(operator.mul, block_shape, counts)), order="F")[tuple(inside)]
+        return voxels.reshape(tuple(map(operator.mul, block_shape, counts)), order="F")[inside]
+
+
+@lru_cache(8)  # a cell often takes the same part from each of its chunks
+def _blocks_under(part: Box, block_shape: Vector, block_grid: Vector) -> tuple[list[int], Vector, tuple[slice, ...]]:
+    """The blocks' numbers, how many they are along each axis, and where `part` lies in the box that they fill."""
+    numbers, counts, inside, stride = [0], [], [], 1
+    for start, stop, side, total in zip(*part, block_shape, block_grid, strict=True):
+        first, last = start // side, -(-stop // side)
+        numbers = [index * stride + number for index in range(first, last) for number in numbers]
+        counts.append(last - first)
+        inside.append(slice(start - first * side, stop - first * side))
+        stride *= total
+    return numbers, tuple(counts), tuple(inside)
 
 
 def _unblock(blocks: NDArray[Any], shape: Vector, order: Literal["<", ">"]) -> NDArray[Any]:
@@ -194,7 +201,7 @@ class StreamVolume(Volume):
 
     def decode(self, cell: Cell, location: Location, data: Bytes) -> NDArray[Any]:
         items = np.frombuffer(self.stream.read(*self._range(cell)), self.dtype)
-        return items.reshape(self.box(cell).shape, order="F")
+        return items.reshape(self.shape_of(cell), order="F")
 
     def scan(self, cells: Box) -> Iterator[list[Cell] | SourceError]:
         for numbers in self._stored_cell_numbers():

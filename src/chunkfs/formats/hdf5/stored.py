@@ -150,7 +150,7 @@ class ChunkedVolume(Volume):
         return first_axis_fastest(self.grid.stop, 1)
 
     def _filters(self, cell: Cell, location: Location) -> Sequence[Filter]:
-        if not self.storage.filters_edges and self.box(cell).shape != self.chunk_shape:
+        if not self.storage.filters_edges and self.shape_of(cell) != self.chunk_shape:
             return ()
         return filters.applied(self.storage.filters, cast(int, location.detail))
 
@@ -244,7 +244,7 @@ class ExternalVolume(Volume):
                 bytes(piece) if isinstance(piece, int) else piece.file.read(piece.start, piece.stop or 0, "the chunk")
                 for piece in cast(tuple[Location | int, ...], location.detail)
             )
-        return np.ndarray(self.box(cell).shape, self.dtype, data, order="F")
+        return np.ndarray(self.shape_of(cell), self.dtype, data, order="F")
 
     def scan(self, cells: Box) -> Iterator[list[Cell]]:
         return every_cell(cells.intersect(self.grid))

@@ -229,7 +229,7 @@ class _BlockVolume(ContiguousVolume):
     def decode(self, cell: Cell, location: Location, data: Bytes) -> NDArray[Any]:
         if len(offsets := self._offsets(cell)) == 1:
             return super().decode(cell, location, data)
-        shape = self.box(cell).shape
+        shape = self.shape_of(cell)
         voxels = np.empty(shape, self.dtype.newbyteorder(self.preferred_order), order="F")
         for channel, offset in enumerate(offsets):
             voxels[..., channel] = np.ndarray(shape[:-1], self.dtype, data, offset - min(offsets), self.strides[:-1])

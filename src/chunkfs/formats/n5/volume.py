@@ -142,7 +142,7 @@ class N5Volume(Volume):
         if header.shape == self.chunk_shape:
             return block
         # End blocks come cropped or padded, and one written before the dataset grew is smaller than its cell.
-        missing = [max(0, wanted - size) for wanted, size in zip(self.box(cell).shape, header.shape, strict=True)]
+        missing = [max(0, wanted - size) for wanted, size in zip(self.shape_of(cell), header.shape, strict=True)]
         if not any(missing):
             return block
         if any(size and self._has_block_beyond(cell, axis) for axis, size in enumerate(missing)):
@@ -164,7 +164,7 @@ class N5Volume(Volume):
             header = read_header(file)
             self._check(header)
             check_length("raw", file.size - header.size, header.count * itemsize)
-        if any(map(operator.lt, header.shape, self.box(cell).shape)):
+        if any(map(operator.lt, header.shape, self.shape_of(cell))):
             return None  # `decode` knows when such a block may be padded
         return read_raw(file, header.size, self.dtype, first_axis_fastest(header.shape, itemsize), part)
 

@@ -239,7 +239,7 @@ class _FrameVolume(Volume):
             else:
                 self._check_size(len(data))
         strides = {"x": pixel_bytes, "y": row_bytes, "z": 0, "t": 0, "c": itemsize}
-        return np.ndarray(self.box(cell).shape, self.dtype, data, 0, pick(strides, self.axes))
+        return np.ndarray(self.shape_of(cell), self.dtype, data, 0, pick(strides, self.axes))
 
     def plain_start(self, cell: Cell, location: Location) -> int | None:
         if self.is_compressed or self.row_bytes != self.shape[0] * self.dtype.itemsize:

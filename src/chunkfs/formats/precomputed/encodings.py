@@ -86,7 +86,7 @@ class Encoding:
         if self.name == "raw":
             if len(data) != size:
                 raise SourceError(f"has {len(data):,} bytes, but {x} x {y} x {z} x {c} of {dtype.name} take {size:,}")
-            return np.frombuffer(data, dtype).reshape(shape_xyzc, order="F")
+            return np.ndarray(shape_xyzc, dtype, data, order="F")
         if self.name == SEGMENTATION:
             return decode_segmentation(data, shape_xyzc, dtype.newbyteorder(order), self.block_xyz)
         if self.name in ("jpeg", "png"):

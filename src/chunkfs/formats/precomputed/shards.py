@@ -46,19 +46,16 @@ class Shard(NamedTuple):
     number: int
     sharding: Sharding
     grid: MortonGrid | None  # the keys that may occur, if not all
-
-    @property
-    def base(self) -> int:
-        """The byte of `data` from which offsets count."""
-        return self.sharding.index_bytes if self.head is self.data else 0
+    base: int  # the byte of `data` from which offsets count
 
     def find(self, key: int, minishard: int) -> Span | None:
         found = self.minishard(minishard).find(key)
         if found is None:
             return None
         start = self.base + found[0]
-        self._check_within(start + found[1], f"key {key}")
-        return Span(self.data, start, start + found[1])
+        if (stop := start + found[1]) > self.data.stat.size:
+            raise self._cut_short(stop, f"key {key}")
+        return Span(self.data, start, stop)
 
     def minishard(self, number: int) -> Minishard:
         return self.data.cached((self, number), self._load_minishard, number)
@@ -90,7 +87,8 @@ class Shard(NamedTuple):
         position = number % _PAGE_ENTRIES
         start, stop = self._page(number - position)[position].tolist()
         what = f"the index of minishard {number}"
-        self._check_within(self.base + stop, what)
+        if self.base + stop > self.data.size:
+            raise self._cut_short(self.base + stop, what)
         if start == stop:
             self._check_not_blank()
             return _EMPTY
@@ -163,10 +161,9 @@ class Shard(NamedTuple):
         start, stop = first * ENTRY_BYTES, min(size, (first + _PAGE_ENTRIES) * ENTRY_BYTES)
         return np.frombuffer(self.head.cached((start, stop), self.head.read, start, stop), "<u8").reshape(-1, 2)
 
-    def _check_within(self, stop: int, what: str) -> None:
-        if stop > self.data.size:
-            cause = f"{what} ends at byte {stop:,} but the file has {self.data.size:,} bytes (incomplete copy?)"
-            raise SourceError(cause, self.data)
+    def _cut_short(self, stop: int, what: str) -> SourceError:
+        cause = f"{what} ends at byte {stop:,} but the file has {self.data.size:,} bytes (incomplete copy?)"
+        return SourceError(cause, self.data)
 
     def _inconsistent(self, minishard: int, what: str) -> SourceError:
         return SourceError(f"minishard {minishard} lists {what} (damaged, or written for another `info`?)", self.data)
@@ -190,16 +187,7 @@ class Shards(NamedTuple):
         return shard and shard.find(key, minishard)
 
     def open(self, number: int) -> Shard | None:
-        stem, first_page = self.sharding.stem(number), min(self.sharding.index_bytes, _PAGE_ENTRIES * ENTRY_BYTES)
-        try:
-            file = self.folder.stored_file(f"{stem}.shard", first_page)
-        except AccessDeniedError:  # a bucket that cannot be listed answers so for an absent file
-            if pair := self._open_pair(number):
-                return pair
-            raise
-        if file is not None:
-            return Shard(file, file, number, self.sharding, self.grid)
-        return self.folder.recent((self, number), self._open_missing, number)
+        return self.folder.recent((self.sharding, self.grid, number), self._open, number)
 
     def scan(self, near: Iterable[int] | None = None) -> Iterator[NDArray[np.uint64] | SourceError]:
         """The keys of each minishard, or why it cannot be read. `near` limits the walk to those keys' minishards."""
@@ -257,12 +245,20 @@ class Shards(NamedTuple):
                 return self._unexpected(name)
         return self.mismatch()
 
-    def _open_missing(self, number: int) -> Shard | None:
+    def _open(self, number: int) -> Shard | None:
+        expected, index_bytes = f"{self.sharding.stem(number)}.shard", self.sharding.index_bytes
+        try:
+            file = self.folder.stored_file(expected, min(index_bytes, _PAGE_ENTRIES * ENTRY_BYTES))
+        except AccessDeniedError:  # a bucket that cannot be listed answers so for an absent file
+            if pair := self._open_pair(number):
+                return pair
+            raise
+        if file is not None:
+            return Shard(file, file, number, self.sharding, self.grid, index_bytes)
         if pair := self._open_pair(number):
             return pair
         if error := self.doubt():
             raise error
-        expected = f"{self.sharding.stem(number)}.shard"
         for real, leftover in recent_leftovers(self.folder).items():
             if self.number_of(real) == number:
                 raise unfinished(self.folder, leftover)
@@ -275,7 +271,7 @@ class Shards(NamedTuple):
         names = [f"{self.sharding.stem(number)}.{extension}" for extension in ("index", "data")]
         index, data = map(self.folder.stored_file, names)
         if index and data:
-            return Shard(index, data, number, self.sharding, self.grid)
+            return Shard(index, data, number, self.sharding, self.grid, 0)
         if index or data:
             missing = names[1] if index else names[0]
             raise SourceError("is missing, though the other half of its shard is there", self.folder / missing)
@@ -340,7 +336,7 @@ class ShardedVolume(Volume):
     def decode(self, cell: Cell, location: Location, data: Bytes) -> NDArray[Any]:
         compression = "gzip" if self.shards.sharding.data_encoding == "gzip" else None
         try:
-            return self.encoding.decode(data, compression, self.box(cell).shape, self.dtype, self.preferred_order)
+            return self.encoding.decode(data, compression, self.shape_of(cell), self.dtype, self.preferred_order)
         except SourceError as error:
             raise SourceError(f"key {self.morton.key(cell)}: {error.cause}") from error
 
@@ -352,7 +348,7 @@ class ShardedVolume(Volume):
         if self.part_shape is None or location.stop is None:
             return None
         span = Span(location.file, location.start, location.stop)
-        return self.encoding.read_part(span, self.box(cell).shape, self.dtype, part)
+        return self.encoding.read_part(span, self.shape_of(cell), self.dtype, part)
 
     def scan(self, cells: Box) -> Iterator[list[Cell] | SourceError]:
         cells = cells.intersect(self.grid)

@@ -216,7 +216,7 @@ class UnshardedVolume(Volume):
     def decode(self, cell: Cell, location: Location, data: Bytes) -> NDArray[Any]:
         compression = compression_of(location.file, _suffix(location), data)
         with blame(location.file):
-            return self.encoding.decode(data, compression, self.box(cell).shape, self.dtype, self.preferred_order)
+            return self.encoding.decode(data, compression, self.shape_of(cell), self.dtype, self.preferred_order)
 
     @property
     def part_shape(self) -> Vector | None:
@@ -226,7 +226,7 @@ class UnshardedVolume(Volume):
         if _suffix(location).compression:
             return None
         file = location.file
-        return self.encoding.read_part(Span(file, 0, file.size), self.box(cell).shape, self.dtype, part)
+        return self.encoding.read_part(Span(file, 0, file.size), self.shape_of(cell), self.dtype, part)
 
     def scan(self, cells: Box) -> Iterator[list[Cell] | SourceError]:
         batch: list[Cell] = []
