@@ -18,6 +18,7 @@ from chunkfs.options import TreeSpec
 from chunkfs.tree import PathTree
 from support.mounts import eventually
 from support.n5 import write_n5
+from support.servers import faulty_server
 from support.voxels import noise
 
 GRID = (15, 14, 17)
@@ -97,6 +98,33 @@ def test_nothing_is_decoded_ahead_of_readers_that_already_use_every_processor(mo
     assert not started
 
 
+@pytest.mark.parametrize(("is_ready", "workers"), [(False, 4), (True, 3)])
+def test_prefetch_that_is_ahead_leaves_a_processor_to_the_reader(monkeypatch, is_ready, workers):
+    started = []
+    monkeypatch.setattr(scheduler, "prefetch", lambda job: started.append(job) or True)
+    prefetcher, dataset = Prefetcher(threads=4, room=1 << 30, enabled=True), Recorder((200,), is_remote=False)
+    for index in range(100):
+        prefetcher.begin_load(dataset, (index,), prefetcher.count_open(), is_ready=is_ready)
+        prefetcher.end_load()
+    assert len(started) == workers
+
+
+def test_with_no_idle_processor_remote_chunks_are_fetched_ahead_once_and_decoded_by_their_readers(tmp_path):
+    array = noise(8 * 10)
+    write_n5(tmp_path, array)
+    (tmp_path / "4").write_bytes(b"damaged")
+    with faulty_server(tmp_path) as server, closing(PathTree(TreeSpec.of(server.url, prefetch=False))) as tree:
+        dataset = tree.level("").dataset
+        tree.read_bytes("0")
+        dataset.preload([[(index,)] for index in range(10)], has_idle_processor=False)
+        assert (tree.engine.decoded, len(server.asked_for("/0", "GET"))) == (1, 2)  # its look-up, and its read
+        server.log.clear()
+        with pytest.raises(chunkfs.SourceError, match="/4"):
+            tree.read_bytes("4")
+        assert b"".join(tree.read_bytes(str(index))[8:] for index in range(5, 10)) == array[40:].tobytes()
+        assert not server.log
+
+
 def test_a_prefetch_thread_that_cannot_start_does_not_fail_the_read(tmp_path, monkeypatch):
     def refuse(thread):
         raise RuntimeError("can't start new thread")
@@ -122,7 +150,7 @@ class Recorder:
         )
         self.cells, self.scouted = [], []
 
-    def preload(self, groups):
+    def preload(self, groups, has_idle_processor):
         self.cells += itertools.chain(*groups)
 
     def preload_indexes(self, cells):

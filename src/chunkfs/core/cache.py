@@ -130,6 +130,13 @@ class Cache:
             self.used -= weight
             return self._oversized.pop(key, (value, 0))[0]
 
+    def take(self, key: Hashable) -> Any:
+        """Like `pop`, but first wait for the value if it is on its way."""
+        if (flight := self._flights.get(key)) is not None:
+            with flight.done:
+                pass
+        return self.pop(key)
+
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()

@@ -80,6 +80,9 @@ class ChunkSource(ABC, Generic[Version]):
         """Each chunk's position in `chunks`, with its voxels, in any order."""
         return ((position, self.read(*chunk)) for position, chunk in enumerate(chunks))
 
+    def fetch_ahead(self, chunks: Sequence[Found]) -> None:
+        """Do the part of `read` that waits for a server, for chunks that will soon be read one by one."""
+
     def read_part(self, cell: Cell, version: Version, part: Box) -> NDArray[Any] | None:
         """Read only the voxels of `part`, which counts from the chunk's corner. None if it should be read whole."""
         return None
@@ -115,15 +118,17 @@ class ChunkSource(ABC, Generic[Version]):
 Decoded = Iterator[tuple[int, NDArray[Any]]]  # positions in a list, each with its voxels, in any order
 
 
-def fill_cache(cache: Cache, keys: Sequence[Hashable], load: Callable[[list[int]], Decoded]) -> Decoded:
+def fill_cache(
+    cache: Cache, keys: Sequence[Hashable], load: Callable[[list[int]], Iterator[tuple[int, T]]]
+) -> Iterator[tuple[int, T]]:
     """Load and cache the values that are neither cached nor on their way. `load` is given their positions."""
     claimed = [position for position, key in enumerate(keys) if cache.reserve(key)]
     owed = set(claimed)
     try:
-        for index, voxels in load(claimed):
+        for index, value in load(claimed):
             owed.remove(position := claimed[index])
-            cache.fulfil(keys[position], voxels)
-            yield position, voxels
+            cache.fulfil(keys[position], value)
+            yield position, value
     finally:
         for position in owed:
             cache.release(keys[position])

@@ -148,7 +148,7 @@ class Sweepable(Protocol):
     chunk_bytes: int
     cached_bytes: int  # what a chunk takes up in the cache, where a split one brings its whole source
 
-    def preload(self, groups: Sequence[Sequence[Cell]]) -> None: ...
+    def preload(self, groups: Sequence[Sequence[Cell]], *, has_idle_processor: bool) -> None: ...
 
     def preload_indexes(self, cells: Sequence[Cell]) -> None: ...
 
@@ -160,12 +160,15 @@ class Pace(NamedTuple):
     batch_bytes: int
 
 
-def pace_for(is_remote: bool, threads: int) -> Pace:
-    """Locally it is enough to keep the processors busy. A server's latency takes far more to hide.
+def pace_for(is_remote: bool, threads: int, is_ahead: bool) -> Pace:
+    """Locally it is enough to keep the processors busy, but for one that the reader needs while prefetch `is_ahead`.
 
-    Only a large batch holds cells that are neighbours in a file. The store runs a batch's requests concurrently.
+    A server's latency takes far more to hide. Only a large batch holds cells that are neighbours in a file, and the
+    store runs a batch's requests concurrently.
     """
-    return Pace(8, 8, 128, 16 << 20) if is_remote else Pace(threads, 8 * threads, 32, 1 << 20)
+    if is_remote:
+        return Pace(8, 8, 128, 16 << 20)
+    return Pace(max(1, threads - 1) if is_ahead else threads, 8 * threads, 32, 1 << 20)
 
 
 def next_batch(sweep: Sweep, pace: Pace, chunk_bytes: int, depth: int) -> range:
@@ -218,19 +221,18 @@ class Prefetcher:
         self._opened += 1
         return self._opened
 
-    def begin_load(self, dataset: Sweepable, cell: Cell, ticket: int) -> None:
-        """A reader is about to decode `cell`. Follow with `end_load`."""
+    def begin_load(self, dataset: Sweepable, cell: Cell, ticket: int, *, is_ready: bool = False) -> None:
+        """A reader is about to load `cell`, which may be ready in the cache. Follow with `end_load`."""
         with self._lock:
             # Chunks opened since this one belong to other readers. A reader spends about a third of its time between
             # opening and reading, so each that we see stands for three.
             others = max(self._loading, 3 * min(self._opened - ticket, self._threads))
             self._readers += (1 + others - self._readers) / 16
             self._loading += 1
-            has_idle_processor = self._readers < max(1.4, self._threads / 2)
-            if self._enabled and (has_idle_processor or dataset.is_remote):
+            if self._enabled and (self._has_idle_processor() or dataset.is_remote):
                 self._claim(dataset, cell)
                 if sweep := self._trackers.get(dataset.identity, SweepTracker, dataset.grid.stop).follow(cell):
-                    self._extend(dataset, sweep)
+                    self._extend(dataset, sweep, pace_for(dataset.is_remote, self._threads, is_ready))
 
     def end_load(self) -> None:
         with self._lock:
@@ -240,6 +242,9 @@ class Prefetcher:
         with self._lock:
             self._enabled = False
             self._jobs.clear()
+
+    def _has_idle_processor(self) -> bool:
+        return self._readers < max(1.4, self._threads / 2)
 
     def _claim(self, dataset: Sweepable, cell: Cell) -> bool:
         is_new = (dataset.identity, cell) not in self._done
@@ -271,10 +276,10 @@ class Prefetcher:
             depth = min(depth, _CELLS_BEFORE_CUBES)
         return min(depth, self._room // dataset.cached_bytes)
 
-    def _extend(self, dataset: Sweepable, sweep: Sweep) -> None:
+    def _extend(self, dataset: Sweepable, sweep: Sweep, pace: Pace) -> None:
         if dataset.is_remote and sweep not in self._sweeps:
             self._sweeps.append(sweep)
-        pace, depth = pace_for(dataset.is_remote, self._threads), self._depth(dataset, sweep)
+        depth = self._depth(dataset, sweep)
         sweep.frontier = max(sweep.frontier, sweep.head)
         while len(self._jobs) < pace.batches and (batch := next_batch(sweep, pace, dataset.chunk_bytes, depth)):
             sweep.frontier = batch[-1]
@@ -311,6 +316,6 @@ class Prefetcher:
             try:
                 with self._lock:
                     groups = self._claim_batch(dataset, sweep, positions) if order is sweep.order else []
-                dataset.preload(groups)
+                dataset.preload(groups, has_idle_processor=self._has_idle_processor())
             except Exception as error:
                 log.debug("prefetch gave up: %s", error)

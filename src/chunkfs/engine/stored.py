@@ -15,11 +15,12 @@ from chunkfs.core.errors import SourceError, as_source_error
 from chunkfs.core.grid import Box, Cell, Vector
 from chunkfs.core.limits import MAX_INDEX_BYTES, stored_limit
 from chunkfs.core.scheduler import REQUESTS_IN_FLIGHT
-from chunkfs.engine.chunks import ChunkSource, Found, T, U
+from chunkfs.engine.chunks import ChunkSource, Found, T, U, fill_cache
 from chunkfs.engine.engine import Engine
 from chunkfs.formats.volume import Location, Volume
 from chunkfs.storage.base import Span, merge
 
+_FETCHED = "fetched ahead"  # marks a chunk's stored bytes in the cache
 _BATCH = 1024
 _SECTOR_BYTES, _SUSPECT_ZEROS = 512, 64
 _SMALLEST_CHUNK_BYTES = 1 << 20  # a smaller one is decoded whole in about the time that finding its parts would take
@@ -64,18 +65,19 @@ class StoredChunks(ChunkSource[Location]):
         return version.file.stat.mtime
 
     def read(self, cell: Cell, version: Location) -> NDArray[Any]:
-        return self._decode(cell, version, self._fetch(version))
+        data = self._engine.cache.take((_FETCHED, cell, version)) if self.is_remote else None
+        return self._decode(cell, version, self._fetch(version) if data is None else data)
 
     def read_many(self, chunks: Sequence[Found]) -> Iterator[tuple[int, NDArray[Any]]]:
-        requests = self._requests(chunks)
-        fetched = self.map(self._fetch, [whole for whole, _ in requests])
-        for (whole, positions), data in zip(requests, fetched, strict=True):
-            for position in positions:
-                cell, location = chunks[position]
-                part: Bytes = data
-                if len(positions) > 1:
-                    part = memoryview(data)[location.start - whole.start : location.stop - whole.start]
-                yield position, self._decode(cell, location, part)
+        return ((position, self._decode(*chunks[position], data)) for position, data in self._fetch_many(chunks))
+
+    def fetch_ahead(self, chunks: Sequence[Found]) -> None:
+        def fetch(positions: list[int]) -> Iterator[tuple[int, bytes]]:
+            # Copies, since the cache cannot account for a buffer that neighbours share.
+            return ((index, bytes(data)) for index, data in self._fetch_many([chunks[at] for at in positions]))
+
+        for _ in fill_cache(self._engine.cache, [(_FETCHED, *chunk) for chunk in chunks], fetch):
+            pass
 
     def read_part(self, cell: Cell, version: Location, part: Box) -> NDArray[Any] | None:
         with self._deciding:
@@ -159,6 +161,17 @@ class StoredChunks(ChunkSource[Location]):
             else:  # a whole file, or a range whose own read will say what is wrong with it
                 alone.append((chunks[position][1], [position]))
         return alone + [(Location(*span), [spanned[member] for member in members]) for span, members in merge(spans)]
+
+    def _fetch_many(self, chunks: Sequence[Found]) -> Iterator[tuple[int, Bytes]]:
+        requests = self._requests(chunks)
+        fetched = self.map(self._fetch, [whole for whole, _ in requests])
+        for (whole, positions), data in zip(requests, fetched, strict=True):
+            for position in positions:
+                location = chunks[position][1]
+                part: Bytes = data
+                if len(positions) > 1:
+                    part = memoryview(data)[location.start - whole.start : location.stop - whole.start]
+                yield position, part
 
     def _fetch(self, location: Location) -> bytes:
         if self.is_remote:

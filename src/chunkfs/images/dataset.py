@@ -122,11 +122,11 @@ class Dataset:
 
         With a `ticket` from the prefetcher, the chunks that come next may be loaded too.
         """
-        engine = self.engine
+        engine, key = self.engine, self.key(cell, sources)
         if ticket is not None:
-            engine.prefetcher.begin_load(self, cell, ticket)
+            engine.prefetcher.begin_load(self, cell, ticket, is_ready=key in engine.cache)
         try:
-            return engine.cache.get(self.key(cell, sources), self._build_to_keep, cell, sources)
+            return engine.cache.get(key, self._build_to_keep, cell, sources)
         finally:
             if ticket is not None:
                 engine.prefetcher.end_load()
@@ -180,8 +180,11 @@ class Dataset:
                 yield cell, voxels
                 del voxels  # free the memory before its lease ends
 
-    def preload(self, groups: Sequence[Sequence[Cell]]) -> None:
-        """Bring chunks into the cache, if there is memory to spare. A group's cells probably share their index."""
+    def preload(self, groups: Sequence[Sequence[Cell]], *, has_idle_processor: bool = True) -> None:
+        """Bring chunks into the cache, if there is memory to spare. A group's cells probably share their index.
+
+        With no idle processor, decoding them would hold up the chunks that readers wait for, so they are only fetched.
+        """
         if not self.source.is_stored:  # computing one may take minutes, and no reader's leaving would stop it
             return
         found = self.source.map(lambda cells: [(cell, self.find(cell)) for cell in cells], groups)
@@ -190,7 +193,8 @@ class Dataset:
         if self._is_one_to_one:
             neighbours = self.source.neighbours([sources[0] for _, sources in chunks])
             requests = [[chunks[position] for position in positions] for positions in neighbours]
-        list(self.source.map(self._preload, requests))
+        only_fetches = self._is_one_to_one and self.is_remote and not has_idle_processor
+        list(self.source.map(self._fetch_ahead if only_fetches else self._preload, requests))
 
     def preload_indexes(self, cells: Sequence[Cell]) -> None:
         list(self.source.map(self.find, cells))
@@ -259,6 +263,12 @@ class Dataset:
 
     def _build_to_keep(self, cell: Cell, sources: Sources) -> NDArray[Any]:
         return compact(self.build(cell, sources))
+
+    def _fetch_ahead(self, chunks: Sequence[tuple[Cell, Sources]]) -> None:
+        wanted = [sources[0] for cell, sources in chunks if self.key(cell, sources) not in self.engine.cache]
+        if lease := self.engine.budget.take_if_spare(len(wanted) * self._cost_of_one):
+            with lease:
+                self.source.fetch_ahead(wanted)
 
     def _preload(self, chunks: Sequence[tuple[Cell, Sources]]) -> None:
         """Each chunk is reserved only as its own read begins, so that a stall holds up few."""
