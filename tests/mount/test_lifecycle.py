@@ -437,8 +437,10 @@ def test_a_broken_libfuse_is_named(source, place, tmp_path):
 
 
 def test_without_libfuse_it_exits_3_with_the_remedy(source, place, monkeypatch):
-    def load(name):
-        raise OSError(f"{name}: cannot open shared object file: No such file or directory")
+    def load(name, real=ctypes.CDLL):
+        if name is not None:  # which is the program itself
+            raise OSError(f"{name}: cannot open shared object file: No such file or directory")
+        return real(name)
 
     monkeypatch.setattr(ctypes, "CDLL", load)
     said = invoke("mount", source, place, code=3).err
