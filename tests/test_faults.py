@@ -88,8 +88,7 @@ def report(tmp_path_factory):
     lines = []
     with (
         faults.start("readers", cases, folder / "readers") as readers,
-        # An export reads as the readers do, who meet every case, and costs far more.
-        faults.start("export", cases[::2], folder / "export") as export,
+        faults.start("export", cases, folder / "export") as export,
     ):
         for route, process in {"readers": readers, "export": export}.items():
             lines += process.communicate()[0].splitlines()

@@ -203,7 +203,7 @@ def test_every_check_runs_and_any_can_fail_the_whole(machine, failing):
     lint, layout, *others = machine.calls[-5:]
     assert re.match(r"ruff check \. .*scripts/plain", lint)
     assert re.match(r"ruff format --check \. .*scripts/plain", layout)
-    assert others == ["mypy", "lint-imports --no-logo", "pytest -n 2 --dist loadfile -k word"]
+    assert others == ["mypy", "lint-imports --no-logo", "pytest -n 3 --dist loadfile -k word"]
 
 
 @pytest.mark.parametrize(("tests", "corpus", "code"), [(0, None, 0), (1, None, 1), (0, 0, 0), (0, 1, 1), (1, 0, 1)])
@@ -233,7 +233,7 @@ def test_the_tests_install_their_programs(machine):
         machine.stand_in(name)
     assert machine.run("scripts/test", "-x").returncode == 0
     assert {"chromium", "chromium-driver", "libij-java", "fuse-overlayfs", "util-linux"} < set(machine.calls[1].split())
-    assert machine.calls[-1] == "pytest -n 2 --dist loadfile -x"
+    assert machine.calls[-1] == "pytest -n 3 --dist loadfile -x"
 
 
 @pytest.mark.parametrize(("micromamba", "code"), [(None, 0), ("exit 1", 1)])

@@ -217,10 +217,8 @@ def write_plate(root, version):
     return root
 
 
-@pytest.mark.parametrize(
-    ("store", "version", "lost"),
-    [("disk", 3, "A/2"), ("disk", 3, "A/2/0"), ("disk", 3, "A/2/0/labels/cells"), ("http", 2, "A/2/0")],
-)
+@pytest.mark.parametrize(("store", "version"), [("disk", 3), ("http", 2)])
+@pytest.mark.parametrize("lost", ["A/2", "A/2/0", "A/2/0/labels/cells"])
 def test_a_listed_well_field_or_label_image_fails(tmp_path, reach, store, version, lost):
     shutil.rmtree(write_plate(tmp_path / "plate", version) / lost)
     source = reach(tmp_path / "plate", store)
