@@ -216,3 +216,10 @@ def test_computed_levels_have_slices_too(tmp_path):
         assert files_in(copy_out(tree, tmp_path / "c")) == files_in(tmp_path / "b")
     means = VOXELS[:20, :16].reshape(10, 2, 8, 2, 5, 2).mean(axis=(1, 3, 5))
     np.testing.assert_allclose(read_stack(tmp_path / "b/s1")[:10, :8], means, atol=0.5)
+
+
+def test_split_channels_that_share_their_source_chunks_each_show_their_own_voxels(tmp_path, mount):
+    voxels = noise((32, 32, 8, 3))
+    root = mount(write_precomputed(tmp_path / "a", voxels), *LAYOUT, "--channels", "split", at=tmp_path / "mounted")
+    for z, channel in np.ndindex(voxels.shape[2:]):  # side by side, so that the other channels' bands are cached
+        assert (root / f"c{channel}/s0/z{z:05}.tif").read_bytes().endswith(voxels[:, :, z, channel].tobytes("F"))

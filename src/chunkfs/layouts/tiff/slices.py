@@ -155,7 +155,8 @@ class TiffSlices(ChunkFiles, InterleavedFiles):
 
     def _layer(self, source_cells: Box) -> ChunkLayer:
         source, cache = self.dataset.source, self.dataset.engine.cache
-        key = source.identity, "layer", source_cells, cache.epoch()
+        # Split channels may share their source chunks, but not a layer: it remembers the bands of one dataset.
+        key = self.dataset.identity, "layer", source_cells, cache.epoch()
         return cache.get(key, lambda: ChunkLayer(self.dataset, source.find_all(source_cells), self.level.stored.mtime))
 
     @property
