@@ -74,6 +74,19 @@ def test_one_reader_is_told_from_several(tmp_path):
         eventually(files.has_one_reader)
 
 
+def test_a_look_up_during_the_read_of_another_file_is_a_second_reader(tmp_path):
+    write_n5(tmp_path, noise(8) | 1, chunk=1)
+    with closing(PathTree(TreeSpec.of(tmp_path))) as tree:
+        files = OpenFiles(tree)
+        size = files.stat(b"/0").size
+        handle, _ = files.open(b"/0")
+        files.stat(b"/0")  # as for `fstat`
+        assert files.has_one_reader()
+        eventually(lambda: files.stat(b"/1") and not files.has_one_reader())
+        files.read(handle, 0, size)
+        eventually(lambda: files.stat(b"/1") and files.has_one_reader())
+
+
 @contextmanager
 def patched_mount(patch, source, root, *flags, **keywords):
     """A mount whose daemon first runs the Python code `patch`."""

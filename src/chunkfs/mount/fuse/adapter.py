@@ -68,10 +68,13 @@ class Filesystem:
         self._stat = functools.lru_cache(256)(functools.partial(_stat, binding.c_stat))  # neighbours are mostly alike
         self._tree = tree
         self._files = OpenFiles(tree)
-        self.has_one_reader = self._files.has_one_reader
         self._listings = Listings(tree.children, lambda path: tree.folder(path).is_vast)
         self._pruner = pruner
         self._status = status
+
+    def has_one_reader(self) -> bool:
+        """Never with an overlay, whose files are opened and written without `OpenFiles` knowing."""
+        return not self.is_writable and self._files.has_one_reader()
 
     def getattr(self, path: bytes, result: int, info: int | None = None) -> int:
         try:

@@ -62,13 +62,15 @@ class OpenFiles:
         self._weight = 0
         self._handles: dict[int, _Record] = {}
         self._last_handle = 0
-        self._overlapped_at = -math.inf  # when a file was last opened while another was open
+        self._overlapped_at = -math.inf  # when there was last a sign of a second reader
 
     def has_one_reader(self) -> bool:
-        """Whether files have lately been read one after another."""
+        """Whether files have lately been read one after another, with nothing else looked up meanwhile."""
         return len(self._handles) < 2 and time.monotonic() > self._overlapped_at + _RECENT_SECONDS
 
     def stat(self, path: bytes) -> Entry | None:
+        if len(self._handles) == 1:
+            self._note_look_up(path)
         entry = self._tree.lookup(path[1:].decode(_ENCODING, "surrogateescape"))
         if isinstance(entry, FileEntry):
             with self._lock:
@@ -138,6 +140,14 @@ class OpenFiles:
             if not record.handles and record.content is not None:
                 record.content.close(is_copied=record.delivered >= record.size and record.is_cached)
                 record.content = None
+
+    def _note_look_up(self, path: bytes) -> None:
+        """A program such as `ls -l` opens nothing, yet must not wait for each decode of the one that reads.
+
+        A file that has been read to its end is no sign: its reader's next look-up may overtake its release.
+        """
+        if any(each.path != path and each.delivered < each.size for each in list(self._handles.values())):
+            self._overlapped_at = time.monotonic()
 
     def _renew(self, record: _Record, outdated: Content) -> bool:
         """Move to the new version, if no byte of the old has been given out. Whether to try again."""
