@@ -2,12 +2,19 @@
 
 import os
 import re
+import tracemalloc
+import weakref
+from contextlib import closing
 
 import numpy as np
 import pytest
 
 from chunkfs.engine.engine import Engine
 from chunkfs.engine.stored import StoredChunks
+from chunkfs.images.dataset import Dataset
+from chunkfs.layouts.tiff import bands
+from chunkfs.options import TreeSpec
+from chunkfs.tree import PathTree
 from support.commands import invoke
 from support.layouts import LAYOUTS
 from support.mounts import eventually, status_of
@@ -87,3 +94,31 @@ def test_a_layer_leaves_the_cache_once_the_kernel_has_all_its_slices(tmp_path, m
     last.read_bytes()
     eventually(lambda: status_of(root)["cache_used"] < array.nbytes)
     assert status_of(root)["chunks_decoded"] == 16
+
+
+def test_a_read_that_waits_for_a_band_keeps_no_earlier_band_in_memory(source, monkeypatch):
+    loaded, kept = [], []
+
+    def load_after_other_readers_have_filled_the_cache(dataset, *arguments, load=Dataset.load):
+        dataset.engine.cache.clear()
+        kept.append(sum(band() is not None for band in loaded))
+        loaded.append(weakref.ref(voxels := load(dataset, *arguments)))
+        return voxels
+
+    monkeypatch.setattr(bands, "_BAND_BYTES", 1)
+    monkeypatch.setattr(Dataset, "load", load_after_other_readers_have_filled_the_cache)
+    with closing(PathTree(TreeSpec.of(source, layout="tiff", prefetch=False))) as tree:
+        assert tree.read_bytes("s0/z00005.tif").endswith(VOXELS[:, :, 5].tobytes("F"))
+    assert kept == [0, 0, 0, 0]
+
+
+def test_the_padding_before_the_data_takes_no_memory_for_other_slices(tmp_path):
+    create_precomputed(tmp_path, (1024, 64, 64), "uint8", chunk=(64, 64, 64), offset=(0, 0, 128))
+    with closing(PathTree(TreeSpec.of(tmp_path, layout="tiff", origin="zero"))) as tree:
+        tree.read_bytes("s0/z00000.tif")
+        tracemalloc.start()
+        try:
+            assert tree.read_bytes("s0/z00001.tif").endswith(bytes(1024 * 64))
+            assert tracemalloc.get_traced_memory()[1] < 1 << 20  # a band has 4 MiB
+        finally:
+            tracemalloc.stop()

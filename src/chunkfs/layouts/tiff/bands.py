@@ -83,20 +83,25 @@ class Bands:
         whole = self.dataset
         return whole.cost(sources) - whole.chunk_bytes + math.prod(self._shape(band)) * whole.dtype.itemsize
 
-    def cached(self, band: Cell, layer: ChunkLayer) -> NDArray[Any]:
+    def peek(self, band: Cell, layer: ChunkLayer) -> NDArray[Any] | None:
+        """What `load` gives, if it has been called before and the band is still in the cache."""
+        known = layer.bands.get(band)
+        if known is None or (voxels := self.dataset.engine.cache.peek(known.key)) is None:
+            return None
+        return self._rows_of(band, voxels, known.shape)
+
+    def load(self, band: Cell, layer: ChunkLayer) -> NDArray[Any]:
         """Like `build`, through the cache, for a band that the next slices need too."""
-        dataset, ticket = self.dataset, None
-        if (known := layer.bands.get(band)) is None:
-            key = dataset.key(self._axes.own(band, 0), self.sources(band, layer))
-            known = layer.bands[band] = _KnownBand(key, self._shape(band))
-            ticket = dataset.engine.prefetcher.count_open()  # only its first slice tells where the reader is going
-        elif (voxels := dataset.engine.cache.peek(known.key)) is not None:
-            return self._rows_of(band, voxels, known.shape)
+        dataset, cell, shape = self.dataset, self._axes.own(band, 0), self._shape(band)
+        if not self._source_cells(band).size:  # padding, which is not worth any memory
+            return self._rows_of(band, np.broadcast_to(np.zeros((), dataset.dtype), shape), shape)
         sources = self.sources(band, layer)
-        with dataset.engine.budget.take(0 if known.key in dataset.engine.cache else self.cost(band, sources)):
-            if not self._source_cells(band).size:
-                return self.build(band, sources)
-            return self._rows_of(band, dataset.load(self._axes.own(band, 0), sources, ticket), known.shape)
+        key = dataset.key(cell, sources)
+        # Only a band's first slice tells the prefetcher where the reader is going.
+        ticket = None if band in layer.bands else dataset.engine.prefetcher.count_open()
+        layer.bands[band] = _KnownBand(key, shape)
+        with dataset.engine.budget.take(0 if key in dataset.engine.cache else self.cost(band, sources)):
+            return self._rows_of(band, dataset.load(cell, sources, ticket), shape)
 
     def note_copied(self, layer: ChunkLayer, z: int) -> None:
         """Once readers have kept all slices of some bands, the next bands can reuse their memory."""
@@ -141,20 +146,22 @@ class SliceReader:
         self._held: dict[Cell, Held] = {}  # oldest first
 
     def read(self, start: int, stop: int) -> list[Bytes]:
-        bands, pieces = self._bands, []
-        row_bytes = bands.row_bytes
+        """The range must lie within the slice."""
+        bands, row_bytes = self._bands, self._bands.row_bytes
+        pieces: list[Bytes] = []
         while start < stop:
             channel, within = divmod(start, row_bytes * bands.height)
             row = bands.at_row(within // row_bytes)
             band, first = (0, row, self._place, channel), within - bands.first_row(row) * row_bytes
             last = first + stop - start
             if bands.depth == 1:
-                piece = self._thin_band(band)[first:last]
-            else:  # only the rows that are asked for, since those of a crop must be copied
-                rows = bands.cached(band, self._layer)[:, first // row_bytes : -(-last // row_bytes), self._plane]
-                piece = raw_bytes(rows)[first % row_bytes :][: stop - start]
-            pieces.append(piece)
-            start += len(piece)
+                pieces.append(self._thin_band(band)[first:last])
+            elif (voxels := bands.peek(band, self._layer)) is not None:
+                pieces.append(self._cut(voxels, first, last))
+            else:  # copy what we have, since views would keep whole bands in memory, uncounted, while we wait
+                pieces = [bytes(piece) for piece in pieces]
+                pieces.append(self._cut(bands.load(band, self._layer), first, last))
+            start += len(pieces[-1])
         return pieces
 
     def close(self, is_copied: bool) -> None:
@@ -162,6 +169,12 @@ class SliceReader:
             held.release()
         if is_copied:
             self._bands.note_copied(self._layer, self._z)
+
+    def _cut(self, voxels: NDArray[Any], start: int, stop: int) -> Bytes:
+        """A range of this slice's bytes in a band. It takes only the rows in range, since a crop's must be copied."""
+        row_bytes = self._bands.row_bytes
+        rows = voxels[:, start // row_bytes : -(-stop // row_bytes), self._plane]
+        return raw_bytes(rows)[start % row_bytes :][: stop - start]
 
     def _thin_band(self, band: Cell) -> Bytes:
         """No other slice needs it, so it is held only while this one is read."""
