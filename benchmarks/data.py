@@ -89,7 +89,7 @@ class Volumes:
         return self._once(name, _WRITERS[name])
 
     def converted(self, name: str, *flags: object) -> Path:
-        """The copy that a user would make instead of mounting: gzip N5, as `export` writes it."""
+        """The copy that a user would make instead of mounting: by default gzip N5, as `export` writes it."""
         command = [CHUNKFS, "export", self[name], *map(str, flags)]
         return self._once("".join(["copy-", name, *command[3:]]), lambda to: subprocess.check_output([*command, to]))
 
