@@ -125,6 +125,23 @@ def test_with_no_idle_processor_remote_chunks_are_fetched_ahead_once_and_decoded
         assert not server.log
 
 
+@pytest.mark.parametrize("has_idle_processor", [True, False])
+def test_prefetch_does_not_ask_for_a_chunk_that_a_reader_is_downloading(tmp_path, has_idle_processor):
+    write_n5(tmp_path, noise(8 * 2))
+    with faulty_server(tmp_path) as server, closing(PathTree(TreeSpec.of(server.url, prefetch=False))) as tree:
+        dataset = tree.level("").dataset
+
+        def prefetch_before_answering(exchange):
+            server.fault = lambda exchange: None
+            dataset.preload([[(1,)]], has_idle_processor=has_idle_processor)
+
+        tree.file("1")
+        server.log.clear()
+        server.fault = prefetch_before_answering
+        tree.read_bytes("1")
+        assert len(server.asked_for("/1", "GET")) == 1
+
+
 def test_a_prefetch_thread_that_cannot_start_does_not_fail_the_read(tmp_path, monkeypatch):
     def refuse(thread):
         raise RuntimeError("can't start new thread")

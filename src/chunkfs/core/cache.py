@@ -119,6 +119,10 @@ class Cache:
     def __contains__(self, key: Hashable) -> bool:
         return key in self._entries or key in self._oversized
 
+    def is_here_or_coming(self, key: Hashable) -> bool:
+        with self._lock:
+            return key in self or key in self._flights
+
     def put(self, key: Hashable, value: object) -> None:
         with self._lock:
             self._keep(key, value)

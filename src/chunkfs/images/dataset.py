@@ -265,7 +265,8 @@ class Dataset:
         return compact(self.build(cell, sources))
 
     def _fetch_ahead(self, chunks: Sequence[tuple[Cell, Sources]]) -> None:
-        wanted = [sources[0] for cell, sources in chunks if self.key(cell, sources) not in self.engine.cache]
+        cache = self.engine.cache
+        wanted = [sources[0] for cell, sources in chunks if not cache.is_here_or_coming(self.key(cell, sources))]
         if lease := self.engine.budget.take_if_spare(len(wanted) * self._cost_of_one):
             with lease:
                 self.source.fetch_ahead(wanted)
