@@ -112,6 +112,23 @@ def test_a_read_that_waits_for_a_band_keeps_no_earlier_band_in_memory(source, mo
     assert kept == [0, 0, 0, 0]
 
 
+def test_a_read_that_waits_for_a_band_of_one_slice_keeps_no_large_earlier_band_in_memory(tmp_path, monkeypatch):
+    built, kept = [], []
+
+    def note_build(dataset, *arguments, build=Dataset.build):
+        kept.append(sum(band() is not None for band in built))
+        built.append(weakref.ref(voxels := build(dataset, *arguments)))
+        return voxels
+
+    array = noise((64, 64, 2))
+    monkeypatch.setattr(bands, "_BAND_BYTES", 1)
+    monkeypatch.setattr(Dataset, "build", note_build)
+    with closing(PathTree(TreeSpec.of(write_n5(tmp_path, array, chunk=(32, 16, 1)), layout="tiff"))) as tree:
+        tree.engine.budget.capacity = 1  # so that a band is too large to be held beside the next
+        assert tree.read_bytes("s0/z00001.tif").endswith(array[:, :, 1].tobytes("F"))
+    assert kept == [0, 0, 0, 0]
+
+
 def test_the_padding_before_the_data_takes_no_memory_for_other_slices(tmp_path):
     create_precomputed(tmp_path, (1024, 64, 64), "uint8", chunk=(64, 64, 64), offset=(0, 0, 128))
     with closing(PathTree(TreeSpec.of(tmp_path, layout="tiff", origin="zero"))) as tree:

@@ -155,7 +155,7 @@ class SliceReader:
             band, first = (0, row, self._place, channel), within - bands.first_row(row) * row_bytes
             last = first + stop - start
             if bands.depth == 1:
-                pieces.append(self._thin_band(band)[first:last])
+                pieces.append(self._cut_thin(band, first, last))
             elif (voxels := bands.peek(band, self._layer)) is not None:
                 pieces.append(self._cut(voxels, first, last))
             else:  # copy what we have, since views would keep whole bands in memory, uncounted, while we wait
@@ -175,6 +175,11 @@ class SliceReader:
         row_bytes = self._bands.row_bytes
         rows = voxels[:, start // row_bytes : -(-stop // row_bytes), self._plane]
         return raw_bytes(rows)[start % row_bytes :][: stop - start]
+
+    def _cut_thin(self, band: Cell, start: int, stop: int) -> Bytes:
+        """Copies the end of a large band, which a view would keep in memory, uncounted, while we wait for the next."""
+        data = self._thin_band(band)
+        return bytes(data[start:]) if stop > len(data) > _BAND_BYTES else data[start:stop]
 
     def _thin_band(self, band: Cell) -> Bytes:
         """No other slice needs it, so it is held only while this one is read."""
