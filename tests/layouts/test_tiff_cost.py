@@ -129,6 +129,14 @@ def test_a_read_that_waits_for_a_band_of_one_slice_keeps_no_large_earlier_band_i
     assert kept == [0, 0, 0, 0]
 
 
+def test_bands_that_are_in_use_outlast_what_others_have_put_in_the_cache(source):
+    with closing(PathTree(TreeSpec.of(source, layout="tiff", cache_size=10 << 20, prefetch=False))) as tree:
+        for z in range(32):
+            tree.read_bytes(f"s0/z{z:05}.tif")
+            tree.engine.cache.put(("another reader's chunk", z), bytes(1 << 20))
+        assert tree.engine.decoded == 4 * 4
+
+
 def test_the_padding_before_the_data_takes_no_memory_for_other_slices(tmp_path):
     create_precomputed(tmp_path, (1024, 64, 64), "uint8", chunk=(64, 64, 64), offset=(0, 0, 128))
     with closing(PathTree(TreeSpec.of(tmp_path, layout="tiff", origin="zero"))) as tree:

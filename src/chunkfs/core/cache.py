@@ -116,6 +116,14 @@ class Cache:
         """The value if it is here, else None."""
         return self._entries.get(key, (None, 0))[0]
 
+    def get_if_here(self, key: Hashable) -> Any:
+        """Like `peek`, but it counts as a use, so the value stays longer."""
+        with self._lock:
+            if (entry := self._entries.get(key)) is None:
+                return None
+            self._entries.move_to_end(key)
+            return entry[0]
+
     def __contains__(self, key: Hashable) -> bool:
         return key in self._entries or key in self._oversized
 

@@ -83,10 +83,10 @@ class Bands:
         whole = self.dataset
         return whole.cost(sources) - whole.chunk_bytes + math.prod(self._shape(band)) * whole.dtype.itemsize
 
-    def peek(self, band: Cell, layer: ChunkLayer) -> NDArray[Any] | None:
+    def get_if_cached(self, band: Cell, layer: ChunkLayer) -> NDArray[Any] | None:
         """What `load` gives, if it has been called before and the band is still in the cache."""
         known = layer.bands.get(band)
-        if known is None or (voxels := self.dataset.engine.cache.peek(known.key)) is None:
+        if known is None or (voxels := self.dataset.engine.cache.get_if_here(known.key)) is None:
             return None
         return self._rows_of(band, voxels, known.shape)
 
@@ -156,7 +156,7 @@ class SliceReader:
             last = first + stop - start
             if bands.depth == 1:
                 pieces.append(self._cut_thin(band, first, last))
-            elif (voxels := bands.peek(band, self._layer)) is not None:
+            elif (voxels := bands.get_if_cached(band, self._layer)) is not None:
                 pieces.append(self._cut(voxels, first, last))
             else:  # copy what we have, since views would keep whole bands in memory, uncounted, while we wait
                 pieces = [bytes(piece) for piece in pieces]
