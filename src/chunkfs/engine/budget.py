@@ -133,6 +133,7 @@ class Budget:
             self._wake()
 
     def hold_uncounted(self, held: Held) -> None:
+        """Small results have no lease, so their number is limited instead: the oldest is released."""
         self._uncounted.append(held)
         if len(self._uncounted) > _MOST_UNCOUNTED_HELD:
             self._uncounted.popleft().release()

@@ -161,7 +161,7 @@ class Pace(NamedTuple):
 
 
 def pace_for(is_remote: bool, threads: int, is_ahead: bool) -> Pace:
-    """Locally it is enough to keep the processors busy, but for one that the reader needs while prefetch `is_ahead`.
+    """Locally it is enough to keep the processors busy. Once prefetch `is_ahead`, it leaves one to the reader.
 
     A server's latency takes far more to hide. Only a large batch holds cells that are neighbours in a file, and the
     store runs a batch's requests concurrently.

@@ -39,7 +39,7 @@ class ChunkLayer:
         self.mtime = dataset.mtime(sources, mtime)
         self.nbytes = FOUND_BYTES * len(sources)
         self.bands: dict[Cell, _KnownBand] = {}  # those that have been read
-        self.copied: set[int] = set()  # the slices that a reader has kept whole
+        self.copied: set[int] = set()  # the slices that a reader, such as the kernel, has its own copy of
 
 
 class Bands:
@@ -104,7 +104,7 @@ class Bands:
             return self._rows_of(band, dataset.load(cell, sources, ticket), shape)
 
     def note_copied(self, layer: ChunkLayer, z: int) -> None:
-        """Once readers have kept all slices of some bands, the next bands can reuse their memory."""
+        """A reader has its own copy of slice `z`. Drop the bands whose slices are all copied, to free their memory."""
         place, plane = self.at_slice(z)
         slices = range(max(0, z - plane), min(z - plane + self.depth, self._slices))
         layer.copied.add(z)
@@ -182,7 +182,7 @@ class SliceReader:
         return bytes(data[start:]) if stop > len(data) > _BAND_BYTES else data[start:stop]
 
     def _thin_band(self, band: Cell) -> Bytes:
-        """No other slice needs it, so it is held only while this one is read."""
+        """A band that is one slice deep. No other slice needs it, so it is held only while this one is read."""
         bands, layer, budget = self._bands, self._layer, self._bands.dataset.engine.budget
 
         def cost() -> int:

@@ -142,9 +142,9 @@ class OpenFiles:
                 record.content = None
 
     def _note_look_up(self, path: bytes) -> None:
-        """A program such as `ls -l` opens nothing, yet must not wait for each decode of the one that reads.
+        """Count a look-up as a second reader, so that `ls -l` does not wait for another program's decodes.
 
-        A file that has been read to its end is no sign: its reader's next look-up may overtake its release.
+        Not if the open file has been read to its end: its own reader's next look-up may arrive before its release.
         """
         if any(each.path != path and each.delivered < each.size for each in list(self._handles.values())):
             self._overlapped_at = time.monotonic()
