@@ -92,6 +92,14 @@ def test_a_chunk_that_nobody_reads_gives_way():
         assert held.get(lambda: 0, list) == []
 
 
+def test_a_chunk_that_is_released_just_as_it_is_made_gives_its_room_back(monkeypatch):
+    budget = Budget(10 * MIB)
+    held = Held(budget)
+    monkeypatch.setattr(budget, "shrink", lambda *given, shrink=budget.shrink: (held.release(), shrink(*given)))
+    held.get(lambda: 2 * MIB, lambda: [bytes(2 * MIB)])
+    assert budget.take_if_spare(10 * MIB)
+
+
 def test_of_many_small_chunks_that_are_left_open_only_the_latest_are_held():
     budget = Budget(10 * MIB)
     helds = [Held(budget) for _ in range(1000)]

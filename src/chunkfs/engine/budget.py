@@ -129,7 +129,6 @@ class Budget:
             lease.nbytes, lease.drop = nbytes, drop
             lease.is_large = lease.is_large and nbytes > self.capacity // 2
             lease.kept_at = lease.used_at = time.monotonic()
-            self._leases.add(lease)
             self._wake()
 
     def hold_uncounted(self, held: Held) -> None:
