@@ -14,6 +14,7 @@ from chunkfs.options import TreeSpec
 from chunkfs.tree import PathTree
 from support.mounts import eventually, is_mounted, status_of, unmount
 from support.n5 import write_n5
+from support.precomputed import sharding_spec, write_precomputed
 from support.servers import faulty_server
 from support.voxels import noise
 
@@ -58,6 +59,30 @@ def test_names_in_one_folder_are_looked_up_at_the_same_time(tmp_path, mount, lib
         server.fault = answer_only_when_all_have_asked
         assert all(pool.map(Path.exists, [root / str(index) for index in range(8, 16)]))
         assert not together.broken
+
+
+@pytest.mark.parametrize("libfuse", ["2", "3"])
+def test_a_stalled_shard_index_holds_up_no_neighbour_in_another_shard(tmp_path, mount, libfuse):
+    sharding = sharding_spec("identity", preshift=0, minishard=0, shard=1)
+    write_precomputed(tmp_path, noise((4, 4, 8)) | 1, chunk=(4, 4, 4), sharding=sharding)
+    arrived = threading.Event()
+
+    def stall_the_second_shard(exchange):
+        if exchange.path.endswith("1.shard"):
+            arrived.set()
+            server.stall()
+
+    with faulty_server(tmp_path) as server, ThreadPoolExecutor(2) as pool:
+        folder = mount(server.url, "--libfuse", libfuse, "--no-prefetch") / "s0/0/0"
+        server.fault = stall_the_second_shard
+        try:
+            stalled = pool.submit((folder / "1").exists)
+            assert arrived.wait(20)
+            assert pool.submit((folder / "0").exists).result(20)
+            assert not stalled.done()
+        finally:
+            server.released.set()
+        assert stalled.result(20)
 
 
 def test_one_reader_is_told_from_several(tmp_path):
